@@ -2,9 +2,20 @@
 
 #include <utility>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 
 namespace attnprep::service {
+namespace {
+
+// A wait for freeing that a request does not sit out, and that an operator is told of.
+constexpr absl::Duration kNoticeable = absl::Seconds(2);
+constexpr std::string_view kStallHoldsMemory =
+    "Released memory cannot be freed while a stalled client's work waits on the device, which "
+    "--stall_timeout ends";
+
+}  // namespace
 
 Allocator::Allocator(runtime::Device& device, Scheduler& scheduler, Metrics& metrics)
     : device_(device),
@@ -39,12 +50,14 @@ absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::Make(Use use,
   if (!memory.ok()) {
     // What was dropped may hold the room, or an older import of the same address.
     scheduler_.Collect();
-    {
-      const absl::MutexLock lock(mutex_);
-      mutex_.AwaitWithTimeout(
-          absl::Condition(+[](int64_t* n) { return *n == 0; }, &undestroyed_), absl::Seconds(2));
-    }
+    const bool swept = mutex_.LockWhenWithTimeout(
+        absl::Condition(+[](int64_t* n) { return *n == 0; }, &undestroyed_), kNoticeable);
+    mutex_.unlock();
     memory = make();
+    if (!swept && absl::IsResourceExhausted(memory.status())) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat(memory.status().message(), ". ", kStallHoldsMemory, "; try again then"));
+    }
   }
   ABSL_RETURN_IF_ERROR(memory.status());
   allocations_.Increment();
@@ -77,7 +90,13 @@ void Allocator::Sweep() {
       const absl::MutexLock lock(mutex_, absl::Condition(&wanted));
       if (discarded_.empty()) return;
     }
-    if (!scheduler_.WhileUnparked(destroy_all)) absl::SleepFor(absl::Milliseconds(100));
+    const absl::Time start = absl::Now();
+    while (!scheduler_.WhileUnparked(destroy_all)) {
+      if (absl::Now() - start > kNoticeable) {
+        LOG_EVERY_N_SEC(WARNING, 60) << kStallHoldsMemory;
+      }
+      absl::SleepFor(Scheduler::kRetry);
+    }
   }
 }
 

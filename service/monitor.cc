@@ -24,6 +24,8 @@ constexpr absl::Duration kLinger = absl::Milliseconds(100);
 constexpr absl::Duration kUrgentNap = absl::Microseconds(10);
 constexpr absl::Duration kBusyNap = absl::Milliseconds(1);
 constexpr absl::Duration kLongestNap = absl::Milliseconds(8);
+// With no work to fail on it, only asking shows that the device is lost.
+constexpr absl::Duration kIdleCheck = absl::Seconds(1);
 
 }  // namespace
 
@@ -226,7 +228,10 @@ void Scheduler::Monitor() {
     const absl::MutexLock lock(mutex_);
     if (stopping_) return;
     monitor_nap_ = TendAll();
-    if (garbage_.empty()) wake_.WaitWithTimeout(&mutex_, monitor_nap_);
+    if (garbage_.empty()) {
+      const bool timed_out = wake_.WaitWithTimeout(&mutex_, std::min(monitor_nap_, kIdleCheck));
+      if (timed_out && monitor_nap_ > kIdleCheck) Latch(device_.Check());
+    }
     monitor_nap_ = absl::ZeroDuration();
   }
 }
@@ -257,6 +262,16 @@ bool Scheduler::WhileUnparked(absl::FunctionRef<void()> body) {
   }
   const bool unparked = since == absl::InfiniteFuture();
   if (unparked) body();
+  {
+    const absl::MutexLock lock(mutex_);
+    for (const auto& queue : active_) {
+      if (unparked) {
+        queue->barred_until = absl::InfinitePast();
+      } else if (queue->Parked()) {
+        queue->barred_until = absl::Now() + kRetry + kLongestBan;
+      }
+    }
+  }
   ban(-1);
   return unparked;
 }

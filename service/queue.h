@@ -69,6 +69,8 @@ struct Queue {
   uint64_t last_submitted = 0;
   std::atomic<uint64_t> last_launched = 0;
   absl::Time head_since;  // When the first entry became first, or was launched after that.
+  // Until then it launches nothing that waits for the client, because it kept WhileUnparked out.
+  absl::Time barred_until = absl::InfinitePast();
 
   std::vector<Held> held;
   absl::Status failure;

@@ -159,7 +159,7 @@ bool Scheduler::Admit(Queue& queue, Entry& entry) {
   if (!queue.failure.ok()) entry.open = true;
   const bool waits = entry.Waits();
   const bool needs_lane = entry.work.unblock != nullptr;
-  if (waits && parking_bans_ > 0) return false;
+  if (waits && (parking_bans_ > 0 || absl::Now() < queue.barred_until)) return false;
   if ((queue.launched > 0 || (waits && !needs_lane)) &&
       queue.launched_cost + entry.work.cost > kMaxLaunchedCost) {
     return false;

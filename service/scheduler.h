@@ -48,7 +48,7 @@ struct QueueOptions {
 // waits on, which is how a failed queue drains, with its abort word set.
 //
 // Work is launched by the thread that submits it. A monitor thread retires work, launches what had
-// to wait, and enforces timeouts; it sleeps while there is none. Thread-safe.
+// to wait, and enforces timeouts; without work it only checks the device now and then. Thread-safe.
 class Scheduler {
  public:
   // `on_fatal` is called once if the device becomes unusable. The references must outlive it.
@@ -86,8 +86,10 @@ class Scheduler {
   void Collect();
 
   // Runs `body` at a moment when no lane is parked, and parks none meanwhile. Returns false without
-  // running it if that would take long. For calls that wait for the whole device, as unmapping
-  // does.
+  // running it if that would take long. The queues that were in the way then park no more work for
+  // a while, so a caller that tries again within kRetry gets its turn once their lanes have
+  // drained. For calls that wait for the whole device, as unmapping does.
+  static constexpr absl::Duration kRetry = absl::Milliseconds(50);
   bool WhileUnparked(absl::FunctionRef<void()> body);
 
   // The shared stream, for the service's own work. Never make it wait for a client.

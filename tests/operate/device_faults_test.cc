@@ -1,8 +1,11 @@
-// A service in this process, on a CPU device that is made to fail as a GPU can.
+// A service in a test's process, on a CPU device that is made to fail as a GPU can, or on a GPU
+// that really faults.
 #include <atomic>
 #include <future>
 
 #include "absl/synchronization/notification.h"
+#include "runtime/handshake.h"
+#include "runtime/words.h"
 #include "service/server.h"
 #include "tests/operate/operate_test.h"
 
@@ -15,6 +18,7 @@ struct Faults {
   std::atomic<bool> full = false;  // No large allocation succeeds.
   std::atomic<int> refusals = 0;
   std::atomic<bool> poisoned = false;
+  std::optional<v1::DeviceInfo> disguise;
 };
 
 class FaultyDevice final : public runtime::Device {
@@ -31,7 +35,9 @@ class FaultyDevice final : public runtime::Device {
     return absl::ResourceExhaustedError("the GPU is full");
   }
 
-  const v1::DeviceInfo& info() const override { return cpu_->info(); }
+  const v1::DeviceInfo& info() const override {
+    return faults_.disguise ? *faults_.disguise : cpu_->info();
+  }
   absl::StatusOr<std::unique_ptr<Memory>> Import(const v1::MemoryHandle& handle) override {
     return cpu_->Import(handle);
   }
@@ -72,6 +78,17 @@ class DeviceFaultsTest : public testing::Test {
   }
   absl::StatusOr<std::shared_ptr<Client>> Connect() {
     return Client::Connect({.address = options_.address});
+  }
+
+  // What `doctor` says, with `environment`, of a service on a GPU that this machine lacks.
+  std::string DoctorOfAnotherGpu(const std::string& environment) {
+    faults_.disguise.emplace().set_kind(v1::DEVICE_KIND_CUDA);
+    faults_.disguise->set_gpu_uuid("GPU-elsewhere");
+    const auto server = Must(Start());
+    const Ended doctor = RunProgram(
+        {"env", environment, ServiceBinary(), "doctor", "--address=" + options_.address});
+    EXPECT_EQ(doctor.exit_code, 1);
+    return doctor.output;
   }
 
   const TemporaryFolder folder_;
@@ -115,13 +132,82 @@ TEST_F(DeviceFaultsTest, AStickyErrorEndsTheServiceWithoutASnapshot) {
   const auto server = Must(Start());
   const auto client = Must(Connect());
   faults_.poisoned = true;
-  EXPECT_FAILS(client->Allocate(1), kInternal, "illegal address");
+  EXPECT_THAT(client->Allocate(1).status().message(), testing::HasSubstr("illegal address"));
   EXPECT_TRUE(fatal_.WaitForNotificationWithTimeout(absl::Seconds(20)));
   EXPECT_FAILS(client->ListCaches(), kUnavailable, "must restart");
   EXPECT_EQ(RunProgram({ServiceBinary(), "ready", "--address=" + options_.address}).exit_code, 1);
   EXPECT_FAILS(server->Stop(absl::Minutes(10)), kUnavailable, "illegal address");
   EXPECT_TRUE(Eventually([&] { return !client->status().ok(); }));
   EXPECT_TRUE(std::filesystem::is_empty(options_.snapshot_dir));
+}
+
+TEST_F(DeviceFaultsTest, AnIdleServiceNoticesThatItsDeviceIsLost) {
+  const auto server = Must(Start());
+  faults_.poisoned = true;
+  EXPECT_TRUE(fatal_.WaitForNotificationWithTimeout(absl::Seconds(20)));
+  EXPECT_FAILS(Connect(), kUnavailable, "illegal address");
+}
+
+TEST_F(DeviceFaultsTest, TheDoctorNamesAMissingDriver) {
+  EXPECT_THAT(DoctorOfAnotherGpu("CUDA_VISIBLE_DEVICES="),
+              testing::ContainsRegex("FAIL +driver.*\n +Install NVIDIA's driver"));
+}
+
+TEST_F(DeviceFaultsTest, TheDoctorNamesADifferentGpu) {
+  if (!runtime::OpenCudaDevice().ok()) GTEST_SKIP() << "there is no GPU";
+  EXPECT_THAT(DoctorOfAnotherGpu("LC_ALL=C"),
+              testing::ContainsRegex("FAIL +GPU.*GPU-elsewhere.*\n +Give both containers one"));
+}
+
+// Serves on the GPU until its input closes. Then a kernel of its own reads an illegal address.
+const ChildClient* const faulting = ChildClient::Define("FAULTING", [](const ClientOptions& where) {
+  absl::Notification fatal;
+  const auto server = Must(service::Server::Start(
+      {.address = where.address,
+       .metrics_address = "",
+       .device = "cuda",
+       .workspace_mib = 16,
+       .staging_mib = 1,
+       .snapshot_dir = where.address.substr(std::size("unix:") - 1) + ".state"},
+      {.on_fatal = [&] { fatal.Notify(); }, .stop_wanted = [](absl::Duration) { return false; }}));
+  const auto gpu = Must(runtime::OpenCudaDevice());
+  const auto stream = Must(gpu->NewStream());
+  CHECK_EQ(runtime::LoadHandshakeKernel(), 0);
+  ChildClient::Announce();
+  while (ChildClient::Wanted()) {
+  }
+  CHECK_EQ(runtime::ShakeOnCuda({}, stream->native()), 0);  // All of its pointers are null.
+  CHECK(fatal.WaitForNotificationWithTimeout(absl::Seconds(20)));
+  CHECK_EQ(RunProgram({ServiceBinary(), "ready", "--address=" + where.address}).exit_code, 1);
+  CHECK(Fails(server->Stop(absl::Minutes(10)), absl::StatusCode::kUnavailable, {"illegal"}));
+  return 0;
+});
+
+class GpuFaultsTest : public ServiceTest {};
+ON_THE_GPU(GpuFaultsTest);
+
+TEST_P(GpuFaultsTest, AnIllegalAddressEndsTheServiceAndReleasesItsClient) {
+  if (Must(runtime::OpenCudaDevice())->info().mps()) GTEST_SKIP() << "the fault would spread";
+  for (const bool idle : {true, false}) {
+    const TemporaryFolder folder;
+    const std::string address = "unix:" + folder / "socket";
+    const auto child = faulting->Start(address);
+    ASSERT_TRUE(ChildClient::Await(*child));
+    const auto client = Must(Client::Connect({.address = address}));
+    const auto stream = Must(client->device().NewStream());
+    if (!idle) {  // The service waits for the client, and the client's stream for the service.
+      v1::RunRequest call;
+      v1::Fence& never = *call.add_after();
+      never.set_timeline(runtime::kTimelines - 1);
+      never.set_value(1);
+      call.set_reply(v1::REPLY_QUEUED);
+      ASSERT_OK(client->Wait(Must(client->Send(call)).response().done(), stream->native()));
+    }
+    EXPECT_EQ(child->Stop(), 0);
+    EXPECT_OK(stream->Synchronize());
+    EXPECT_TRUE(Eventually([&] { return !client->status().ok(); }));
+    EXPECT_TRUE(std::filesystem::is_empty(folder / "socket.state"));
+  }
 }
 
 }  // namespace

@@ -182,10 +182,6 @@ TEST_P(LifecycleTest, TheDoctorFindsAHealthyServiceAndAMissingOne) {
   const Ended missing = RunProgram({ServiceBinary(), "doctor", "--address=" + folder_ / "socket"});
   EXPECT_EQ(missing.exit_code, 1);
   EXPECT_THAT(missing.output, HasSubstr("Start `attnprep serve`"));
-  if (!on_gpu()) return;
-  const Ended blind = RunProgram({"env", "CUDA_VISIBLE_DEVICES=", ServiceBinary(), "doctor",
-                                  "--address=" + service().address()});
-  EXPECT_THAT(blind.output, testing::ContainsRegex("FAIL +driver"));
 }
 
 TEST_P(LifecycleTest, AShortSoak) {
@@ -196,11 +192,26 @@ TEST_P(LifecycleTest, AShortSoak) {
   EXPECT_EQ(soak.exit_code, 0) << soak.output;
 }
 
-using BigCacheTest = LifecycleTest;
-INSTANTIATE_TEST_SUITE_P(On, BigCacheTest, testing::Values("cuda"),
-                         [](const auto& test) { return test.param; });
+using GpuLifecycleTest = LifecycleTest;
+ON_THE_GPU(GpuLifecycleTest);
 
-TEST_P(BigCacheTest, ANewServiceWaitsUntilTheClientLetsGoOfOverHalfTheCard) {
+TEST_P(GpuLifecycleTest, TheDoctorNamesAClashOfPids) {
+  const auto as_process_one = [](std::vector<std::string> command) {
+    command.insert(command.begin(), {"/usr/bin/env", "unshare", "--pid", "--fork"});
+    return command;
+  };
+  if (RunProgram(as_process_one({"true"})).exit_code != 0) GTEST_SKIP() << "it needs root";
+  const std::string address = "--address=" + folder_ / "socket";
+  const auto contained = Must(ChildProcess::Start(
+      as_process_one({ServiceBinary(), "serve", address, "--device=cuda",
+                      "--metrics_address=", "--workspace_mib=16", "--until_stdin_closes"})));
+  ASSERT_OK(contained->ReadLine());
+  const Ended doctor = RunProgram(as_process_one({ServiceBinary(), "doctor", address}));
+  EXPECT_EQ(doctor.exit_code, 1);
+  EXPECT_THAT(doctor.output, testing::ContainsRegex("FAIL +PIDs.*\n +Set shareProcessNamespace"));
+}
+
+TEST_P(GpuLifecycleTest, ANewServiceWaitsUntilTheClientLetsGoOfOverHalfTheCard) {
   size_t free = 0;
   size_t total = 0;
   ASSERT_EQ(cudaMemGetInfo(&free, &total), cudaSuccess);

@@ -13,6 +13,10 @@
 
 namespace attnprep::test {
 
+#define ON_THE_GPU(suite)                                      \
+  INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values("cuda"), \
+                           [](const auto& test) { return test.param; })
+
 // A folder whose path is short enough for a socket. It is removed with its contents.
 class TemporaryFolder {
  public:

@@ -205,6 +205,42 @@ TEST_P(OrderingTest, ARegionReleasedWhileInUseClosesAfterTheWork) {
   EXPECT_TRUE(MetricBecomes(kAllocated, 0));
 }
 
+TEST_P(OrderingTest, AStallPutsOffFreeingOnlyUntilItsTimeout) {
+  Engine stalled(Options(absl::Milliseconds(600)));
+  const auto other = Connect();
+  std::optional<Region> region = Must(other->Allocate(1));
+  const Results results = SendStuck(*stalled.client, {});
+  region.reset();
+  EXPECT_TRUE(MetricBecomes(kAllocated, 0));
+  EXPECT_TRUE(MetricBecomes("attnprep_stalls_total", 1));
+}
+
+TEST_P(OrderingTest, AClientThatIsAlwaysBehindDoesNotPutOffFreeingForEver) {
+  const auto slow = Connect();
+  const auto send = [&](uint64_t number) {
+    v1::RunRequest call;
+    v1::Fence& fence = *call.add_after() = Stuck();
+    fence.set_value(number);
+    call.set_reply(v1::REPLY_QUEUED);
+    Must(slow->Send(call));
+  };
+  const auto other = Connect();
+  std::optional<Region> region = Must(other->Allocate(1));
+  send(1);
+  region.reset();
+  // Each call waits longer than the service holds others up for, and has the next behind it.
+  uint64_t number = 1;
+  EXPECT_TRUE(Eventually([&] {
+    absl::SleepFor(absl::Milliseconds(300));
+    send(number + 1);
+    runtime::Store(slow->timelines() + kStuck, number++);
+    return Metric(kAllocated) == 0;
+  }));
+  runtime::Store(slow->timelines() + kStuck, number);
+  EXPECT_TRUE(Eventually([&] { return runtime::Load(slow->timelines()) == number; }));
+  EXPECT_OK(slow->status());
+}
+
 TEST_P(OrderingTest, TheClientsOwnMemoryIsShared) {
   const auto client = Connect();
   const auto memory = Must(client->device().Allocate(2 << 20));
