@@ -1,5 +1,7 @@
 #include "service/core.h"
 
+#include <malloc.h>
+
 #include <cstdlib>
 #include <string>
 
@@ -57,6 +59,13 @@ absl::StatusOr<std::unique_ptr<runtime::Device>> OpenDevice(const Options& optio
   }
   LOG(INFO) << "Using the CPU device: " << gpu.status().message();
   return runtime::OpenCpuDevice();
+}
+
+// Unlike the resident size, it leaves out what malloc keeps for reuse, so a leak shows in it.
+uint64_t HeapBytes() {
+  // glibc 2.28 has no mallinfo2. As unsigned numbers, these are right up to 4 GiB each.
+  const struct mallinfo heap = mallinfo();
+  return uint64_t{static_cast<uint32_t>(heap.uordblks)} + static_cast<uint32_t>(heap.hblkhd);
 }
 
 }  // namespace
@@ -127,6 +136,7 @@ void Core::ExportGauges() {
     };
   };
   gauge("workspace_used_bytes", "Workspace in use.", [this] { return workspace_->used(); });
+  gauge("heap_bytes", "Host memory that is allocated and not freed.", HeapBytes);
   gauge("connections", "Open connections.", [this] { return connections_->List().size(); });
   gauge("caches", "Caches.", [this] { return caches_->List().size(); });
   gauge("queued_work", "Calls and plan steps in flight.", [this] { return scheduler_->queued(); });

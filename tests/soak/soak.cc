@@ -13,6 +13,7 @@
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/log/check.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "bench/report.h"
 #include "client/cpp/local_service.h"
@@ -41,6 +42,11 @@ using test::Must;
 
 constexpr std::string_view kImported = R"(attnprep_memory_bytes{use="imported"})";
 
+constexpr char kHeap[] = "heap in use, MiB";
+constexpr char kGpu[] = "GPU memory in use, MiB";
+// What these may grow by. Each is less than a small leak for each call or kill would add up to.
+constexpr std::pair<const char*, double> kSlack[] = {{kHeap, 1}, {kGpu, 4}};
+
 using Figures = std::map<std::string, double>;
 
 class Soak {
@@ -59,47 +65,70 @@ class Soak {
   int Run() {
     absl::SleepFor(absl::Milliseconds(500));  // Until the set-up's leases are back.
     const Figures before = Held();
-    const double resident = ResidentMib();
-    const double free_on_gpu = FreeGpuMib();
-    const absl::Time start = absl::Now();
-    std::vector<std::thread> keepers;
-    keepers.reserve(absl::GetFlag(FLAGS_clients));
-    for (int i = 0; i < absl::GetFlag(FLAGS_clients); ++i)
-      keepers.emplace_back([=, this] { Keep(i); });
-    const auto complete = [&] {
-      return Operations() >= absl::GetFlag(FLAGS_operations) &&
-             kills_ >= absl::GetFlag(FLAGS_kills);
-    };
-    while (!complete() && absl::Now() - start < absl::GetFlag(FLAGS_time_limit)) {
-      absl::SleepFor(absl::Milliseconds(100));
-    }
-    stop_ = true;
-    absl::PrintF("%s: %d clients, %.0f operations, %d kills in %.1f s\n",
-                 client_->server().device().name(), keepers.size(), Operations(), kills_.load(),
-                 absl::ToDoubleSeconds(absl::Now() - start));
-    std::fflush(stdout);
-    for (std::thread& keeper : keepers) keeper.join();
-    absl::PrintF("Every result was right. %.0f steps committed, %.0f cut short.\n",
-                 Metric(R"(attnprep_sequence_steps_total{outcome="committed"})"),
-                 Metric(R"(attnprep_sequence_steps_total{outcome="failed"})"));
+    const Figures cold = Pooled();
+    const int64_t operations = absl::GetFlag(FLAGS_operations);
+    bool finished = Round(operations / 10, /*kills=*/0);
+    Settle(before);
+    const Figures warm = Pooled();
+    finished = Round(operations, absl::GetFlag(FLAGS_kills)) && finished;
+    absl::PrintF(
+        "Every result was right. %.0f steps of plans; of sequences, %.0f committed and "
+        "%.0f cut short.\n",
+        Metric("attnprep_plan_steps_total"),
+        Metric(R"(attnprep_sequence_steps_total{outcome="committed"})"),
+        Metric(R"(attnprep_sequence_steps_total{outcome="failed"})"));
 
     bool good = ReportReclaims();
-    Figures after;
-    for (int i = 0; i < 100 && (after = Held()) != before; ++i)
-      absl::SleepFor(absl::Milliseconds(100));
+    const Figures after = Settle(before);
     for (const auto& [name, value] : before) {
-      absl::PrintF("  %-44s %12.0f -> %.0f\n", name, value, after[name]);
+      absl::PrintF("  %-32s %12.0f -> %.0f\n", name, value, after.at(name));
     }
-    absl::PrintF("  %-44s %12.0f -> %.0f\n", "MiB of the service's heap", resident, ResidentMib());
-    absl::PrintF("  %-44s %12.0f -> %.0f\n", "MiB free on the GPU", free_on_gpu, FreeGpuMib());
     good = good && after == before;
+    const Figures end = Pooled();
+    for (const auto& [name, value] : end) {
+      absl::PrintF("  %-32s %12.2f -> %.2f when warm -> %.2f\n", name, cold.at(name), warm.at(name),
+                   value);
+    }
+    for (const auto& [name, slack] : kSlack) good = good && end.at(name) <= warm.at(name) + slack;
+    // Under ASan, which has a heap of its own, a leak would change the status.
+    CHECK_EQ(service_->process().Stop(), 0) << "the service did not stop cleanly";
     runtime::SharedMemory::RemoveOrphans();
-    const bool finished = complete();
     absl::PrintF("%s\n", !good ? "FAILED" : finished ? "PASSED" : "STOPPED at the time limit");
     return !good ? 1 : finished ? 0 : 3;
   }
 
  private:
+  // Starts all clients, and ends them when both numbers are reached. False if time ran out first.
+  bool Round(int64_t operations, int kills) {
+    const absl::Time start = absl::Now();
+    const double earlier = Operations();
+    wanted_kills_ = kills;
+    stop_ = false;
+    std::vector<std::thread> keepers;
+    keepers.reserve(absl::GetFlag(FLAGS_clients));
+    for (int i = 0; i < absl::GetFlag(FLAGS_clients); ++i) {
+      keepers.emplace_back([=, this] { Keep(i); });
+    }
+    const auto complete = [&] { return Operations() - earlier >= operations && kills_ >= kills; };
+    while (!complete() && absl::Now() < deadline_) absl::SleepFor(absl::Milliseconds(100));
+    stop_ = true;
+    absl::PrintF("%s: %d clients, %.0f operations, %d kills in %.1f s\n",
+                 client_->server().device().name(), keepers.size(), Operations() - earlier,
+                 kills_.load(), absl::ToDoubleSeconds(absl::Now() - start));
+    std::fflush(stdout);
+    for (std::thread& keeper : keepers) keeper.join();
+    return complete();
+  }
+
+  // Gives the service some time to come back to `wanted`.
+  Figures Settle(const Figures& wanted) const {
+    Figures held;
+    for (int i = 0; i < 100 && (held = Held()) != wanted; ++i) {
+      absl::SleepFor(absl::Milliseconds(100));
+    }
+    return held;
+  }
+
   double Metric(std::string_view series) const { return Must(service_->Metric(series)); }
   double Operations() const { return Metric("attnprep_operations_total"); }
   std::string Proc(std::string_view name) const {
@@ -111,9 +140,13 @@ class Soak {
     Figures figures;
     const std::filesystem::directory_iterator descriptors(Proc("fd"));
     figures["descriptors"] = std::distance(begin(descriptors), end(descriptors));
+    std::ifstream maps(Proc("maps"));
+    for (std::string line; std::getline(maps, line);) {
+      figures["shared mappings"] += absl::StrContains(line, "/dev/shm/attnprep");
+    }
     for (const char* series :
-         {"connections", "regions", "leases", "queued_work", "workspace_used_bytes", "sequences",
-          R"(memory_bytes{use="imported"})", R"(memory_bytes{use="region"})",
+         {"connections", "regions", "leases", "plans", "queued_work", "workspace_used_bytes",
+          "sequences", R"(memory_bytes{use="imported"})", R"(memory_bytes{use="region"})",
           R"(memory_bytes{use="cache"})"}) {
       figures[series] = Metric(absl::StrCat("attnprep_", series));
     }
@@ -124,21 +157,23 @@ class Soak {
     return figures;
   }
 
-  double ResidentMib() const {
+  // In MiB. gRPC, malloc and the CUDA driver keep what the busiest moment needed, so these are
+  // compared from the end of a first, short round.
+  Figures Pooled() const {
     std::ifstream status(Proc("status"));
     std::string word;
     while (status >> word && word != "RssAnon:") {
     }
-    double kib = 0;
-    status >> kib;
-    return kib / 1024;
-  }
-
-  double FreeGpuMib() const {
+    double resident_kib = 0;
+    status >> resident_kib;
     size_t free = 0;
     size_t total = 0;
-    if (client_->server().device().kind() == v1::DEVICE_KIND_CUDA) cudaMemGetInfo(&free, &total);
-    return free >> 20;
+    if (client_->server().device().kind() == v1::DEVICE_KIND_CUDA) {
+      CHECK_EQ(cudaMemGetInfo(&free, &total), cudaSuccess);
+    }
+    return {{kHeap, Metric("attnprep_heap_bytes") / (1 << 20)},
+            {kGpu, (total - free) >> 20},
+            {"resident, MiB", resident_kib / 1024}};
   }
 
   // Keeps one client running.
@@ -171,12 +206,13 @@ class Soak {
         }
       }
       while (!stop_) absl::SleepFor(absl::Milliseconds(20));
+      --attached_;
       CHECK_EQ(child->Stop(), 0) << WorkerName(worker) << " failed";
       return;
     }
   }
 
-  bool WantsKills() const { return !stop_ && kills_ < absl::GetFlag(FLAGS_kills); }
+  bool WantsKills() const { return !stop_ && kills_ < wanted_kills_; }
 
   // Returns once the service has closed the client's connection and unmapped its memory.
   void Kill(ChildProcess& child, int worker) {
@@ -212,6 +248,8 @@ class Soak {
   const std::shared_ptr<Client> client_;
   const Sequences status_;
   const uint64_t digest_;
+  const absl::Time deadline_ = absl::Now() + absl::GetFlag(FLAGS_time_limit);
+  int wanted_kills_ = 0;
   std::atomic<bool> stop_ = false;
   std::atomic<int> attached_ = 0;  // Living clients that are known to have registered memory.
   std::atomic<int> kills_ = 0;

@@ -13,6 +13,9 @@
 #include <vector>
 
 #include "absl/log/check.h"
+#include "absl/log/globals.h"
+#include "bench/step_graph.h"
+#include "client/cpp/plan.h"
 #include "tests/model/toy_engine.h"
 #include "tests/service/fixture.h"
 
@@ -24,12 +27,18 @@ using test::Must;
 using test::ToyEngine;
 
 constexpr int kGroups = 8;  // Of a call. Each is an insert, a gather of its rows, and a remap.
+constexpr int kOpsPerGroup = 3;
+constexpr int kStages = 4;  // Of a plan, which has a call's operations.
+constexpr int kOpsPerStage = kGroups / kStages * kOpsPerGroup;
 constexpr int kTokens = 2;
 constexpr int kWidth = 512;
 constexpr int kTopK = 64;
 constexpr int kPageRows = 64;
 constexpr int kPages = 4;  // Of one worker.
-constexpr int kCallsPerStep = 32;
+// A turn is a call, or a step of a plan.
+constexpr int kTurnsPerReplay = 4;
+constexpr int kTurnsPerPlan = 128;
+constexpr int kTurnsPerSequenceStep = 32;
 constexpr uint32_t kStepTokens = 20;
 constexpr uint32_t kSequenceTokens = 140;
 constexpr int kHangSeconds = 120;
@@ -61,41 +70,69 @@ struct Buffers {
 
 uint16_t Bf16(int value) { return std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16; }
 
-// Calls on the worker's own memory and its share of the common cache. The queries come as leases.
+// Calls and plans on the worker's own memory and its share of the common cache. The queries come
+// as leases.
 class Caller {
  public:
   Caller(Client& client, int worker, uint64_t seed)
       : client_(client),
         first_page_(worker * kPages),
         random_(seed),
-        stream_(Must(client.device().NewStream())),
-        memory_(Must(client.device().Allocate(kImportedBytes))),
+        stream_(Must(bench::NewClientStream(client.device()))),
+        memory_(Must(client.RegisterHost(Must(client.device().Allocate(kImportedBytes))))),
         cache_(Must(client.OpenCache("common"))),
         // Only so that a kill finds a region of the service's too.
         region_(Must(client.Allocate(1))) {
-    v1::RegisterRegionRequest request;
-    *request.mutable_handle() = memory_->handle();
-    id_ = Must(client.Call(client.stub(), &v1::AttnPrepService::Stub::RegisterRegion, request))
-              .region()
-              .id();
     for (int group = 0; group < kGroups; ++group) AddOps(host_.in[group], host_.out[group]);
   }
-  ~Caller() { client_.Release({id_}); }
 
   void Call() {
+    SendInputs();
+    const Results results = Must(client_.Run(call_, stream_->native()));
+    CheckOutputs([&](int op) { return results.data(op, "q_out"); });
+  }
+
+  // Replaces the plan. One of its stages runs in this process.
+  void MakePlan() {
+    v1::CreatePlanRequest request;
+    for (int op = 0; op < call_.ops_size(); ++op) {
+      if (op % kOpsPerStage == 0) request.add_stages();
+      *request.mutable_stages(op / kOpsPerStage)->add_ops() = call_.ops(op);
+    }
+    request.mutable_stages(random_() % kStages)->set_in_process(true);
+    graph_.reset();
+    plan_ = Must(Plan::Create(client_, request, {{cache_}, {memory_}}));
+    graph_ = Must(bench::StepGraph::Capture(*stream_, [this] {
+      absl::Status status;
+      for (int stage = 0; stage < kStages; ++stage) {
+        status.Update(plan_->Run(stage, stream_->native()));
+      }
+      return status;
+    }));
+  }
+
+  void Replay() {
+    CHECK_OK(plan_->Start());
+    SendInputs();
+    CHECK_OK(graph_->Replay());
+    CheckOutputs(
+        [&](int op) { return plan_->data(op / kOpsPerStage, op % kOpsPerStage, "q_out"); });
+    CHECK_OK(plan_->status());
+  }
+
+ private:
+  void SendInputs() {
     std::memset(&host_, 0x7f, sizeof(host_));
     for (Inputs& in : host_.in) Draw(in);
-    std::byte* device = memory_->bytes().data();
-    CHECK_OK(stream_->Copy(device, &host_, sizeof(host_)));
-    if (stream_->native() == nullptr) {
-      CHECK_OK(stream_->Synchronize());
-    }
-    const Results results = Must(client_.Run(call_, stream_->native()));
+    CHECK_OK(stream_->Copy(memory_.data(), &host_, sizeof(host_)));
+  }
+
+  void CheckOutputs(absl::FunctionRef<const std::byte*(int op)> query) {
     std::array<decltype(Inputs::q), kGroups> queries;
     for (int group = 0; group < kGroups; ++group) {
-      CHECK_OK(stream_->Copy(&queries[group], results.data(3 * group, "q_out"), sizeof(Inputs::q)));
+      CHECK_OK(stream_->Copy(&queries[group], query(kOpsPerGroup * group), sizeof(Inputs::q)));
     }
-    CHECK_OK(stream_->Copy(&host_.out, device + offsetof(Buffers, out), sizeof(host_.out)));
+    CHECK_OK(stream_->Copy(&host_.out, memory_.data() + offsetof(Buffers, out), sizeof(host_.out)));
     CHECK_OK(stream_->Synchronize());
     CHECK_OK(client_.status());
     for (int group = 0; group < kGroups; ++group) {
@@ -103,13 +140,11 @@ class Caller {
       Check(host_.in[group], host_.out[group]);
     }
   }
-  void Flush() { CHECK_OK(client_.Flush()); }
 
- private:
   // The device's copy of a field of `host_`.
   v1::Tensor At(const void* field, v1::DataType dtype, absl::Span<const int64_t> shape) const {
     const auto offset = static_cast<const char*>(field) - reinterpret_cast<const char*>(&host_);
-    return runtime::DenseTensor(id_, offset, dtype, shape);
+    return memory_.Tensor(dtype, shape, offset);
   }
 
   void AddOps(const Inputs& in, const Answers& out) {
@@ -168,12 +203,13 @@ class Caller {
   const int first_page_;
   std::minstd_rand random_;
   const std::unique_ptr<runtime::Stream> stream_;
-  const std::unique_ptr<runtime::Memory> memory_;
+  const Region memory_;
   const Cache cache_;
   const Region region_;
-  uint64_t id_ = 0;
   Buffers host_ = {};
   v1::RunRequest call_;
+  std::unique_ptr<Plan> plan_;
+  std::optional<bench::StepGraph> graph_;
 };
 
 v1::ModelSpec Spec() {
@@ -226,6 +262,8 @@ uint64_t SetUp(const std::shared_ptr<Client>& client, int workers) {
 
 void Work(const std::string& address, int worker, uint64_t seed, uint64_t digest) {
   alarm(kHangSeconds);
+  // Without MPS, each plan comes with advice.
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kError);
   const auto client = Must(Client::Connect({.address = address, .name = WorkerName(worker)}));
   Caller caller(*client, worker, seed);
   ToyEngine engine(client, WorkerName(worker), Spec());
@@ -233,17 +271,22 @@ void Work(const std::string& address, int worker, uint64_t seed, uint64_t digest
   std::puts("attached");
   std::fflush(stdout);
   pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
-  for (int calls = 0; poll(&input, 1, 0) == 0; ++calls) {
+  for (int turn = 0; poll(&input, 1, 0) == 0; ++turn) {
     alarm(kHangSeconds);
-    caller.Call();
-    if (calls % kCallsPerStep == 0) {
+    if (turn % kTurnsPerPlan == 0) caller.MakePlan();
+    if (turn % kTurnsPerReplay == 0) {
+      caller.Replay();
+    } else {
+      caller.Call();
+    }
+    if (turn % kTurnsPerSequenceStep == 0) {
       CHECK_EQ(Step(engine).value_or(digest), digest);
     }
   }
   std::optional<uint64_t> last;
   while (!last) last = Step(engine);
   CHECK_EQ(*last, digest);
-  caller.Flush();
+  CHECK_OK(client->Flush());
 }
 
 }  // namespace attnprep::soak
