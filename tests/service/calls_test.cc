@@ -141,6 +141,22 @@ TEST_P(CallsTest, ALeaseIsAnInputOfLaterCallsAndNoLargerThanItself) {
   EXPECT_FAILS(engine.client->Read(leased), kInvalidArgument, "region's 8");
 }
 
+TEST_P(CallsTest, UnusualTopKWidthsAreExact) {
+  Engine engine(Options());
+  for (const int width : {1, 192, 2176, 4224}) {
+    std::vector<int32_t> indices;
+    std::vector<int32_t> slots;
+    for (int i = 0; i < width; ++i) {
+      const int32_t index = indices.emplace_back(i % 7 == 3 ? -1 : i * 37 % 128);
+      if (index >= 0) slots.push_back((index < 64 ? 3 : 5) * 64 + index % 64);
+    }
+    slots.resize(width, -1);
+    v1::RunRequest call = InlineTopK(engine.cache, indices);
+    const Results results = Must(engine.client->Send(call));
+    EXPECT_EQ(Ints(Must(engine.client->Read(results.Find(0, "slots_out")->tensor()))), slots);
+  }
+}
+
 TEST_P(CallsTest, EmptyCallsAndBatchesSucceed) {
   Engine engine(Options());
   v1::RunRequest nothing;

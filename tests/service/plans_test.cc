@@ -140,6 +140,37 @@ TEST_P(PlansTest, PlansOfSeveralSizesCoexistWithCalls) {
   }
 }
 
+TEST_P(PlansTest, ALargeCallMovesNothingUnderACapturedGraph) {
+  Engine engine(Options());
+  PlannedJob planned(engine, kServed, {},
+                     {.tokens = 8, .heads = 1, .padded_heads = 1, .top_k = 64});
+  const std::byte* const slots = planned.plan->data(1, 0, "slots_out");
+  const auto replay = [&](uint64_t seed) {
+    ASSERT_OK(planned.job.Randomize(seed, planned.stream));
+    ASSERT_OK(planned.plan->Start());
+    ASSERT_OK(planned.graph->Replay());
+    std::vector<int32_t> replayed(8 * 64);
+    ASSERT_OK(planned.stream.Copy(replayed.data(), slots, std::span(replayed).size_bytes()));
+    const Results called = Must(engine.client->Run(planned.job.call(), planned.stream.native()));
+    JobResults results = Must(planned.job.Fetch(&called, planned.stream));
+    results.slots = replayed;
+    EXPECT_OK(planned.job.Verify(results));
+  };
+  replay(1);
+
+  constexpr int64_t kTokens = 4096;
+  const Region zeros = Must(engine.client->Allocate(kTokens * 512 * 4));
+  v1::RunRequest prefill;
+  *prefill.add_ops() = planned.job.call().ops(1);
+  v1::GlobalTopK& op = *prefill.mutable_ops(0)->mutable_global_topk();
+  *op.mutable_indices() = zeros.Tensor(v1::DATA_TYPE_INT32, {kTokens, 512});
+  *op.mutable_token_to_request() = zeros.Tensor(v1::DATA_TYPE_INT32, {kTokens});
+  const double allocations = Metric("attnprep_allocations_total");
+  const Results held = Must(engine.client->Send(prefill));
+  replay(2);
+  EXPECT_EQ(Metric("attnprep_allocations_total"), allocations);
+}
+
 TEST_P(PlansTest, AnAbandonedStepLeavesTheCacheAloneAndThePlanCanBeReset) {
   Engine engine(Options());
   PlannedJob planned(engine, kServed, kShort);
