@@ -21,8 +21,6 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-constexpr uint64_t kMaxMadeBytes = uint64_t{1} << 34;
-
 struct IgnoreErrors final : google::protobuf::io::ErrorCollector {
   void RecordError(int, int, std::string_view) override {}
 };
@@ -143,8 +141,10 @@ class Interpreter {
         {arrays_["seq_lens"].shape[0], gather.out_rows(), recording_.views[0].view.width()}};
     ABSL_ASSIGN_OR_RETURN(const uint64_t bytes, runtime::DenseBytes(out.dtype, out.shape));
     if (bytes > kMaxMadeBytes) {
-      return absl::ResourceExhaustedError(absl::StrFormat(
-          "out_rows makes an output of %d bytes, but the most is %d", bytes, kMaxMadeBytes));
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("out_rows makes an output of %d bytes, but the most is %d unless the "
+                          "file has the tensor out",
+                          bytes, kMaxMadeBytes));
     }
     out.data.resize(bytes);
     arrays_["out"] = std::move(out);

@@ -14,6 +14,10 @@
 
 namespace attnprep::cli {
 
+// Of an output whose size comes from a setting. It is held three times over, so a small file could
+// otherwise take all of a host's memory.
+inline constexpr uint64_t kMaxMadeBytes = 512 << 20;
+
 // An operation whose tensors and views have yet to be placed. It points into itself.
 struct Recording {
   struct BoundView {

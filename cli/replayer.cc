@@ -127,7 +127,6 @@ class Replayer {
   }
 
   absl::Status DumpPages(const Recording::BoundView& bound) {
-    constexpr uint64_t kMaxDumpBytes = uint64_t{1} << 34;
     const std::string name = bound.prefix + "dump_pages";
     const Array* list = Find(name);
     if (list == nullptr) return absl::OkStatus();
@@ -138,9 +137,9 @@ class Replayer {
     }
     const v1::View& view = bound.view;
     const int64_t stride = view.page_stride();
-    if (std::cmp_greater(list->shape[0], kMaxDumpBytes / stride)) {
+    if (std::cmp_greater(list->shape[0], kMaxMadeBytes / stride)) {
       return absl::ResourceExhaustedError(
-          absl::StrFormat("%s asks for more than %d bytes", name, kMaxDumpBytes));
+          absl::StrFormat("%s asks for more than %d bytes", name, kMaxMadeBytes));
     }
     Array& dump = results_.tensors[view.name()];
     dump = {v1::DATA_TYPE_UINT8, {list->shape[0], stride}, std::string(list->shape[0] * stride, 0)};

@@ -87,6 +87,16 @@ TEST_P(ReplayTest, AnyOperationGoesByItsFieldNames) {
   EXPECT_THAT(Must(client->ListCaches()), testing::IsEmpty());
 }
 
+TEST_P(ReplayTest, ASmallFileCannotAskForAHugeOutput) {
+  const auto client = Connect();
+  Safetensors file = {{{"op", "gather"}, {"out_rows", "8000000"}},
+                      {{"block_table", Int32s({1, 1}, {0})}, {"seq_lens", Int32s({1}, {1})}}};
+  EXPECT_FAILS(cli::ReplayCall(*client, file), kResourceExhausted, "out_rows", "8192000000");
+  file.metadata = {{"op", "gather"}, {"out_rows", "1"}, {"page_stride", "37440000"}};
+  file.tensors["dump_pages"] = Int32s({100}, std::vector<int32_t>(100));
+  EXPECT_FAILS(cli::ReplayCall(*client, file), kResourceExhausted, "dump_pages");
+}
+
 TEST_P(ReplayTest, ReachesAPagePastTwoGiB) {
   const std::string row(512, 'r');
   const Safetensors file = {
