@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -44,8 +45,10 @@ constexpr std::string_view kImported = R"(attnprep_memory_bytes{use="imported"})
 
 constexpr char kHeap[] = "heap in use, MiB";
 constexpr char kGpu[] = "GPU memory in use, MiB";
-// What these may grow by. Each is less than a small leak for each call or kill would add up to.
-constexpr std::pair<const char*, double> kSlack[] = {{kHeap, 1}, {kGpu, 4}};
+constexpr char kResident[] = "resident, MiB";
+// What these may grow by. The first is about 25 bytes a call, or 5 KB a kill. The last includes
+// free memory that malloc keeps for each thread.
+constexpr std::pair<const char*, double> kSlack[] = {{kHeap, 1}, {kGpu, 4}, {kResident, 32}};
 
 using Figures = std::map<std::string, double>;
 
@@ -89,8 +92,10 @@ class Soak {
       absl::PrintF("  %-32s %12.2f -> %.2f when warm -> %.2f\n", name, cold.at(name), warm.at(name),
                    value);
     }
-    for (const auto& [name, slack] : kSlack) good = good && end.at(name) <= warm.at(name) + slack;
-    // Under ASan, which has a heap of its own, a leak would change the status.
+    // ASan has a heap of its own, which holds on to freed memory. There a leak changes the status.
+    if (end.at(kHeap) > 0) {
+      for (const auto& [name, slack] : kSlack) good = good && end.at(name) <= warm.at(name) + slack;
+    }
     CHECK_EQ(service_->process().Stop(), 0) << "the service did not stop cleanly";
     runtime::SharedMemory::RemoveOrphans();
     absl::PrintF("%s\n", !good ? "FAILED" : finished ? "PASSED" : "STOPPED at the time limit");
@@ -173,7 +178,7 @@ class Soak {
     }
     return {{kHeap, Metric("attnprep_heap_bytes") / (1 << 20)},
             {kGpu, (total - free) >> 20},
-            {"resident, MiB", resident_kib / 1024}};
+            {kResident, resident_kib / 1024}};
   }
 
   // Keeps one client running.
@@ -263,6 +268,8 @@ class Soak {
 
 int main(int argc, char** argv) {
   absl::ParseCommandLine(argc, argv);
+  // For the service. What is free in a thread's cache would count as in use.
+  setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0", /*replace=*/1);
   if (absl::GetFlag(FLAGS_worker) < 0) return attnprep::soak::Soak().Run();
   attnprep::soak::Work(absl::GetFlag(FLAGS_address), absl::GetFlag(FLAGS_worker),
                        absl::GetFlag(FLAGS_seed), absl::GetFlag(FLAGS_digest));
