@@ -197,7 +197,7 @@ ON_THE_GPU(GpuLifecycleTest);
 
 TEST_P(GpuLifecycleTest, TheDoctorNamesAClashOfPids) {
   const auto as_process_one = [](std::vector<std::string> command) {
-    command.insert(command.begin(), {"/usr/bin/env", "unshare", "--pid", "--fork"});
+    command.insert(command.begin(), {"/usr/bin/env", "unshare", "--pid", "--fork", "--mount-proc"});
     return command;
   };
   if (RunProgram(as_process_one({"true"})).exit_code != 0) GTEST_SKIP() << "it needs root";
