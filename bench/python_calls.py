@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import grpc
 import torch
@@ -73,7 +72,10 @@ class Step:
 
 
 def compare_calls(step: Step, given: list[dict[str, torch.Tensor]], steps: int) -> dict[str, float]:
-    """The bare stub sends ready-made requests with no fences, and only gives its leases back."""
+    """The bare stub sends ready-made requests with no fences, and only gives its leases back.
+
+    The bare transport does the same with ready-made bytes, over the client's own way of calling.
+    """
     client, runner = step.client, step.runner
     stub = service_pb2_grpc.AttnPrepServiceStub(  # type: ignore[no-untyped-call]
         grpc.insecure_channel(client.address, _rpc.OPTIONS)
@@ -95,41 +97,31 @@ def compare_calls(step: Step, given: list[dict[str, torch.Tensor]], steps: int) 
     def full(layer: int) -> None:
         runner.prepare(layer, **given[layer])
 
-    own_rpc, rpc_us = client._run, []
+    caller, ready_made = client._connection.run, [r.SerializeToString() for r in requests]
 
-    def timed_rpc(request: bytes, timeout: float | None) -> Any:
-        start = time.perf_counter_ns()
-        response = own_rpc(request, timeout)
-        rpc_us.append((time.perf_counter_ns() - start) / 1000)
-        return response
+    def transport(layer: int) -> None:
+        release = service_pb2.RunRequest(release={"ids": leases}) if leases else None
+        request = ready_made[layer] + (release.SerializeToString() if release else b"")
+        response = service_pb2.RunResponse.FromString(caller.finish(caller.start(request)))
+        leases[:] = [output.lease for output in response.outputs]
 
-    def outside_rpc(layer: int) -> float:
-        client._run = timed_rpc
-        whole = microseconds(full, layer)
-        client._run = own_rpc
-        return whole - rpc_us.pop()
-
-    measures: list[Callable[[int], float]] = [
-        lambda layer: microseconds(bare, layer),
-        lambda layer: microseconds(full, layer),
-        outside_rpc,
-    ]
+    measures = (bare, full, transport)
     times: list[list[list[float]]] = [[] for _ in measures]
     for _ in range(steps):
         for measure, samples in zip(measures, times, strict=True):
-            samples.append([measure(layer) for layer in range(len(given))])
+            samples.append([microseconds(measure, layer) for layer in range(len(given))])
             # It comes after the bare calls, so that waiting for it waits for them.
             full(0)
             client.synchronize()
     client._connection.release(leases)
-    bare_us, full_us, outside_us = (
+    bare_us, full_us, transport_us = (
         statistics.mean(map(statistics.median, zip(*samples, strict=True))) for samples in times
     )
     return {
         "bare_stub_us": bare_us,
         "client_us": full_us,
         "added_us": full_us - bare_us,
-        "outside_rpc_us": outside_us,
+        "bare_transport_us": transport_us,
     }
 
 

@@ -59,10 +59,6 @@ class Device:
         """Returns PyTorch's current stream. Thread-safe."""
         return 0
 
-    def stream(self) -> int:
-        """The same, once this thread is ready for `write` and `wait`."""
-        return 0
-
     def capturing(self, stream: int) -> bool:
         return False
 
@@ -192,16 +188,6 @@ class CudaDevice(Device):
     def current_stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._index)
 
-    def stream(self) -> int:
-        self._driver.cuCtxGetCurrent(self._result_ref)
-        if self._result.value != self._context.value:
-            if self._result.value != 0 and torch.cuda.current_device() != self._index:
-                raise errors.FailedPreconditionError(
-                    f"the service runs on {self.torch_device}; make that the current device"
-                )
-            self._check(self._driver.cuCtxSetCurrent(self._context))
-        return self.current_stream()
-
     def capturing(self, stream: int) -> bool:
         if stream == 0:
             return False
@@ -210,12 +196,19 @@ class CudaDevice(Device):
         return self._result.value != 0
 
     def write(self, stream: int, word: int, value: int) -> None:
-        self._first.value, self._second.value, self._third.value = stream, word, value
-        self._check(self._driver.cuStreamWriteValue64_v2(self._first, self._second, self._third, 0))
+        self._enqueue(self._driver.cuStreamWriteValue64_v2, stream, word, value)
 
     def wait(self, stream: int, word: int, value: int) -> None:
+        self._enqueue(self._driver.cuStreamWaitValue64_v2, stream, word, value)
+
+    def _enqueue(self, function: Any, stream: int, word: int, value: int) -> None:
         self._first.value, self._second.value, self._third.value = stream, word, value
-        self._check(self._driver.cuStreamWaitValue64_v2(self._first, self._second, self._third, 0))
+        self._driver.cuCtxGetCurrent(self._result_ref)
+        if self._result.value == self._context.value:
+            self._check(function(self._first, self._second, self._third, 0))
+            return
+        with self._current():  # The thread is new to CUDA, or another GPU is current.
+            self._check(function(self._first, self._second, self._third, 0))
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
+import math
 import threading
 import time
 import weakref
@@ -19,6 +20,12 @@ from attnprep.v1 import service_pb2, sharing_pb2, tensor_pb2
 
 _SWEEP_SECONDS = 0.25
 _WORKSPACE = 0  # It has no id.
+_MAX_SPARES = 1024
+
+# An output's offset in the workspace, its type, and then its shape.
+_Place = tuple[int, ...]
+# A tensor there, its storage, and its end in the workspace.
+_View = tuple[torch.Tensor, torch.UntypedStorage, int]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -59,11 +66,14 @@ class Memory(Locator):
         self._leases: dict[int, tuple[int, int, list[int]]] = {}
         self.dropped: collections.deque[int] = collections.deque()
         self.unused: collections.deque[_Region] = collections.deque()
+        # Tensors that nobody has seen yet, for the places that outputs have had.
+        self._spares: dict[_Place, _View] = {}
+        self._to_restock: list[_Place] = []
         self._sweeping = False
         # With the client's own allocations that each depends on.
         self._remembered: dict[object, tuple[list[bytes], dict[int, int]]] = {}
         with torch.inference_mode(False):
-            self._blanks = {
+            self._blanks: dict[int, torch.Tensor] = {
                 number: torch.empty(0, dtype=dtype, device=connection.device.torch_device)
                 for dtype, number in DTYPES.items()
             }
@@ -180,18 +190,29 @@ class Memory(Locator):
         """Returns tensors that keep their leases."""
         tensors = []
         for output in outputs:
-            described = output.tensor
-            shape = described.shape[:]
-            blank = self._blanks[described.dtype]
-            size = blank.itemsize
-            for extent in shape:
-                size *= extent
-            start = output.workspace_offset
-            storage = _slice(self.workspace, slice(start, start + size))
-            storage.lease = _Lease(self, start)
-            self._leases[start] = (output.lease, start + size, [stream])
-            tensors.append(blank.detach().set_(storage, 0, shape, ()))
+            described, start = output.tensor, output.workspace_offset
+            place = (start, described.dtype, *described.shape[:])
+            tensor, storage, end = self._spares.pop(place, None) or self._view(place)
+            storage.lease = _Lease(self, start)  # type: ignore[attr-defined]
+            self._leases[start] = (output.lease, end, [stream])
+            self._to_restock.append(place)
+            tensors.append(tensor)
         return tensors
+
+    def restock(self) -> None:
+        """Makes tensors ahead, in a call's idle time: outputs come back to the same few places."""
+        if len(self._spares) >= _MAX_SPARES:
+            self._spares.clear()
+        while self._to_restock:
+            place = self._to_restock.pop()
+            self._spares[place] = self._view(place)
+
+    def _view(self, place: _Place) -> _View:
+        start, dtype, *shape = place
+        blank = self._blanks[dtype]
+        end = start + blank.itemsize * math.prod(shape)
+        storage = _slice(self.workspace, slice(start, end))
+        return blank.detach().set_(storage, 0, shape, ()), storage, end
 
     def add_reader(self, tensor: torch.Tensor, stream: int) -> None:
         """Makes the release of a tensor's lease wait for one more stream."""
@@ -214,14 +235,13 @@ class Memory(Locator):
                 others.update(readers)
             ids.append(lease)
             del self._leases[offset]
-        if not others:
-            return ids, []
-        fences = map(self.connection.signal, others - {stream})
-        return ids, [sharing_pb2.Fence(timeline=word, value=value) for word, value in fences]
+        others.discard(stream)
+        return ids, [self.connection.timeline(other).signal() for other in others]
 
     def close(self) -> None:
         """Ends the connection. Memory stays mapped for as long as a tensor views it."""
         self.workspace = torch.UntypedStorage()
+        self._spares.clear()
         _close(self.connection, self.unused)
 
 

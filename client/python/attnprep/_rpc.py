@@ -36,6 +36,12 @@ def resolve_address(address: str | None) -> str:
     return f"unix:{address}" if address.startswith("/") else address
 
 
+def path(request_type: type[Message]) -> str:
+    """Returns the name under which gRPC knows the method that takes this request."""
+    method = _METHODS[request_type.DESCRIPTOR.name]
+    return f"/{method.containing_service.full_name}/{method.name}"
+
+
 class Stubs:
     """The methods of one channel, blocking or asyncio's."""
 
@@ -45,16 +51,15 @@ class Stubs:
 
     def __getitem__(self, request_type: type[Message]) -> Any:
         if request_type not in self._stubs:
-            self._stubs[request_type] = self.make(request_type, request_type.SerializeToString)
+            self._stubs[request_type] = self._make(request_type)
         return self._stubs[request_type]
 
-    def make(self, request_type: type[Message], serializer: Any) -> Any:
-        """Without a serializer, the method takes its request as bytes."""
+    def _make(self, request_type: type[Message]) -> Any:
         method = _METHODS[request_type.DESCRIPTOR.name]
         sides = (method.client_streaming, method.server_streaming)
         return getattr(self.channel, "_".join("stream" if side else "unary" for side in sides))(
-            f"/{method.containing_service.full_name}/{method.name}",
-            request_serializer=serializer,
+            path(request_type),
+            request_serializer=request_type.SerializeToString,
             response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
             _registered_method=True,
         )

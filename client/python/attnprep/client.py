@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import grpc
 import torch
 
 from attnprep import errors
@@ -19,7 +18,9 @@ from attnprep._encoding import assign
 from attnprep._memory import Memory, Pool
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
-from attnprep.v1 import cache_pb2, service_pb2, sharing_pb2
+from attnprep.v1 import cache_pb2, service_pb2
+
+_parse = service_pb2.RunResponse.FromString
 
 
 class Client:
@@ -56,16 +57,9 @@ class Client:
         self.server = connection.hello.server
         self.workspace_bytes = connection.hello.workspace.bytes
         self.device = connection.device.torch_device
-
-        # The parts of a RunRequest beside its operations, which every call reuses.
-        self._run = connection.stubs.make(service_pb2.RunRequest, None)
-        self._head = service_pb2.RunRequest(
-            connection=connection.hello.connection, reply=connection.device.reply
-        )
-        self._ready = self._head.after.add()
-        self._tail = service_pb2.RunRequest()
-        self._unread = self._tail.release.after.add()
-        self._released = self._tail.release.ids
+        # Part of a RunRequest, which every call reuses.
+        self._release = service_pb2.RunRequest()
+        self._released = self._release.release.ids
 
     def create_cache(
         self,
@@ -141,43 +135,52 @@ class Client:
         Returns their outputs by field name, or with several operations as "0.slots_out" and so on.
         One that was not given is leased from the workspace for as long as any view of it lives.
         """
-        ops_list = as_list(ops)
+        return self._run(as_list(ops))
+
+    def _run(self, ops: OpList) -> Outputs:
         connection, memory = self._connection, self._memory
         with connection.lock:
             stream = self._stream()
-            request = ops_list.encode(memory)
+            request = ops.encode(memory)
             if not request:
                 return {}
             if memory.unused:
                 memory.unmap_unused()
+            timeline = connection.timeline(stream)
+            request += timeline.head
             ids, others = memory.take_dropped(stream) if memory.dropped else ([], [])
-            self._ready.timeline, self._ready.value = fence = connection.signal(stream)
-            request += self._head.SerializeToString()
             if ids:
-                self._unread.timeline, self._unread.value = fence
                 self._released[:] = ids
-                request += self._tail.SerializeToString()
+                request += timeline.release + self._release.SerializeToString()
             if others:
                 request += service_pb2.RunRequest(release={"after": others}).SerializeToString()
+
+            # What the request's bytes do not depend on is done while it travels.
             try:
-                response = self._run(request, connection.timeout)
-            except grpc.RpcError as error:
+                call = connection.run.start(request)
+            finally:
+                fence = timeline.signal()
+            memory.restock()
+            try:
+                response = _parse(connection.run.finish(call))
+            except errors.Error as error:
                 if ids:  # The request may not have been read. If it was, this does no harm.
-                    connection.release(ids, [self._unread, *others])
-                raise connection.explain(errors.from_rpc(error)) from None
+                    connection.release(ids, [fence, *others])
+                raise connection.explain(error) from None
+
             done = response.done.value
             if connection.words[DONE] < done:
                 connection.device.wait(stream, connection.words_address + 8 * DONE, done)
             if connection.words[FAILED]:
                 connection.check()
             outputs = response.outputs[:]
-            return ops_list.collect(outputs, memory.lease(outputs, stream) if outputs else [])
+            return ops.collect(outputs, memory.lease(outputs, stream) if outputs else [])
 
     def _stream(self) -> int:
         if self._connection.ended is not None:
             self._connection.check()
         device = self._connection.device
-        stream = device.stream()
+        stream = device.current_stream()
         if stream and device.capturing(stream):
             raise errors.FailedPreconditionError(
                 "a CUDA graph cannot capture an RPC or an allocation of the service; use a Plan or "
@@ -198,8 +201,7 @@ class Client:
             self._memory.unmap_unused()
             ids, fences = self._memory.take_dropped(stream)
             if ids:
-                timeline, value = self._connection.signal(stream)
-                fences.append(sharing_pb2.Fence(timeline=timeline, value=value))
+                fences.append(self._connection.timeline(stream).signal())
                 self._connection.release(ids, fences)
 
     def empty_cache(self) -> None:

@@ -79,11 +79,12 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 def from_status(number: int, message: str) -> Error:
     """Returns the exception for a gRPC status, given by its number."""
-    error = _BY_NUMBER.get(number, Error)(message)
-    error.code = _CODES[number]
+    code = _CODES[number]
+    error = _BY_NUMBER.get(number, Error)(message or code.name)
+    error.code = code
     return error
 
 
 def from_rpc(error: grpc.RpcError) -> Error:
     """Returns the exception for a failed RPC."""
-    return from_status(error.code().value[0], error.details() or error.code().name)
+    return from_status(error.code().value[0], error.details() or "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from attnprep import errors
 from attnprep.cache import Cache
 from attnprep.in_process import InProcess
 from attnprep.layers import Batch, Chunk, Layers
-from attnprep.ops import Outputs
+from attnprep.ops import OpList, Outputs
 from attnprep.v1 import sequences_pb2
 
 
@@ -28,7 +29,7 @@ class ModelRunner:
         self._batch: Batch | None = None
         self._in_process = in_process
         if not in_process:
-            self._run = cache.client.run
+            self._run: Callable[[OpList], Outputs] = cache.client._run
             return
         executor = InProcess(cache)
         self._run = executor.run
