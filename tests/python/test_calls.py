@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import inspect
+import pathlib
 
 import pytest
 import torch
@@ -55,8 +56,19 @@ def test_takes_any_dlpack_producer(client):
             self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
 
     q, target = randn(client, 3, 2, 512), client.empty(3, 2, 512, dtype=torch.bfloat16)
-    client.run(normalize(Foreign(q), q_out=Foreign(target)))
+    out = client.run(normalize(Foreign(q), q_out=Foreign(target)))
+    assert out["q_out"].data_ptr() == target.data_ptr()
     assert_bf16(target, rms(q))
+
+    large = torch.randn(100, 2, 512).half()
+    assert_bf16(client.run(normalize(client.share(large.numpy())))["q_out"], rms(large))
+    with pytest.raises(attnprep.InvalidArgumentError, match="a list is no tensor"):
+        client.share([1])
+
+
+def test_an_address_can_be_a_path(service):
+    with attnprep.Client(pathlib.Path(service.address.removeprefix("unix:"))) as client:
+        assert client.server.pid == service.process.pid
 
 
 def test_passes_outputs_within_a_call_and_between_calls(client):
@@ -179,3 +191,5 @@ def test_a_dead_service_gives_errors_and_leaves_tensors_readable(device):
 def test_a_service_that_cannot_start_says_why(device):
     with pytest.raises(attnprep.UnavailableError, match="no_such_flag"):
         attnprep.LocalService(device=device, no_such_flag=1)
+    with pytest.raises(attnprep.UnavailableError, match="'/nowhere' is not a program"):
+        attnprep.LocalService("/nowhere")

@@ -44,6 +44,8 @@ def test_forks_and_imports_go_on_from_their_source(client, layers):
         ]
         with pytest.raises(attnprep.DataLossError):
             sequences.load(io.BytesIO(file.getvalue()[:-1]), "cut")
+        with pytest.raises(attnprep.InvalidArgumentError, match=r"append: .*-1"):
+            sequences.append({parent: -1})
         sequences.release(parent)
         assert [(s.key, s.length) for s in sequences.all()] == [(b"fork", 72), (b"in", 72)]
         for copy in copies:

@@ -58,6 +58,9 @@ else:
             raise AttributeError(f"module 'attnprep' has no attribute {name!r}")
         return getattr(importlib.import_module(f"attnprep.{_NEED_TORCH[name]}"), name)
 
+    def __dir__() -> list[str]:
+        return [*__all__, *_NEED_TORCH, "ops", "reference"]
+
 
 __all__ = [
     "AbortedError",

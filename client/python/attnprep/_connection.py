@@ -61,7 +61,7 @@ class Connection:
     """Hold `lock` while using `device`, `run` or a timeline."""
 
     def __init__(
-        self, address: str | None, request: service_pb2.ConnectRequest, timeout: float | None
+        self, address: _rpc.Address, request: service_pb2.ConnectRequest, timeout: float | None
     ) -> None:
         self.address = _rpc.resolve_address(address)
         self.timeout = timeout

@@ -66,6 +66,13 @@ class BlockTable:
     slot_map: torch.Tensor | None = None
 
 
+def as_tensor(value: Any) -> Any:
+    """Returns a view of any other library's tensor, and everything else as it is."""
+    if isinstance(value, torch.Tensor) or not hasattr(value, "__dlpack__"):
+        return value
+    return from_dlpack(value)
+
+
 def is_output(name: str) -> bool:
     return name.endswith("out")
 
@@ -119,8 +126,7 @@ def _fill(target: Message, name: str, value: Any, locator: Locator | None) -> No
         for key, element in value.items():
             assign(target, key, element, locator)
     elif isinstance(target, tensor_pb2.Tensor) and hasattr(value, "__dlpack__") and locator:
-        tensor = value if isinstance(value, torch.Tensor) else from_dlpack(value)
-        describe(target, tensor, locator, may_copy=not is_output(name))
+        describe(target, as_tensor(value), locator, may_copy=not is_output(name))
     else:
         raise TypeError(f"a {type(value).__name__} is no {target.DESCRIPTOR.name}")
 

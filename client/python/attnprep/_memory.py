@@ -192,7 +192,8 @@ class Memory(Locator):
         for output in outputs:
             described, start = output.tensor, output.workspace_offset
             place = (start, described.dtype, *described.shape[:])
-            tensor, storage, end = self._spares.pop(place, None) or self._view(place)
+            spare = self._spares.pop(place, None)
+            tensor, storage, end = spare or self._view(place)
             storage.lease = _Lease(self, start)  # type: ignore[attr-defined]
             self._leases[start] = (output.lease, end, [stream])
             self._to_restock.append(place)

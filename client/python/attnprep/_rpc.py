@@ -12,6 +12,8 @@ from google.protobuf.message import Message
 
 from attnprep import errors, v1
 
+Address = str | os.PathLike[str] | None
+
 OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # A socket of its own, so that a new client is not held up by an old one's reconnect backoff.
@@ -30,8 +32,10 @@ _METHODS: dict[str, MethodDescriptor] = {
 }
 
 
-def resolve_address(address: str | None) -> str:
+def resolve_address(address: Address) -> str:
     """Applies the defaults of `attnprep serve`."""
+    if isinstance(address, os.PathLike):
+        address = os.path.abspath(address)
     address = address or os.environ.get("ATTNPREP_ADDRESS") or f"/tmp/attnprep-{os.getuid()}.sock"
     return f"unix:{address}" if address.startswith("/") else address
 
@@ -73,7 +77,7 @@ class Stubs:
 
 
 def open_channel(
-    module: Any, address: str | None, credentials: grpc.ChannelCredentials | None
+    module: Any, address: Address, credentials: grpc.ChannelCredentials | None
 ) -> Stubs:
     """`module` is grpc or grpc.aio."""
     target = resolve_address(address)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attnprep import errors
-from attnprep._encoding import Field, Locator, field_at, op_header
+from attnprep._encoding import Field, Locator, as_tensor, field_at, op_header
 from attnprep.ops import OpList, Outputs
 from attnprep.v1 import cache_pb2, model_pb2, tensor_pb2
 
@@ -97,7 +97,7 @@ class _Binding:
         for value in given.values():
             if isinstance(value, torch.Tensor):
                 key += value.data_ptr(), value.dtype, value.shape, value.stride()
-            elif isinstance(value, (float, int)):
+            elif value is None or isinstance(value, (float, int)):
                 key.append(value)
             else:
                 return self._encode_own(given, locator)
@@ -152,7 +152,7 @@ class Filled(OpList):
         return b"".join(parts)
 
     def collect(self, outputs: Sequence[tensor_pb2.Output], made: list[torch.Tensor]) -> Outputs:
-        named = {name: self._given[name] for name in self._binding.own_outputs}
+        named = {name: as_tensor(self._given[name]) for name in self._binding.own_outputs}
         for index, tensor in enumerate(made):
             ref = outputs[index].ref
             named[self._binding.outputs[ref.op, ref.name]] = tensor

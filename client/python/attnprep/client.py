@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from attnprep import errors
+from attnprep import _rpc, errors
 from attnprep._connection import DONE, FAILED, Connection
-from attnprep._encoding import assign
+from attnprep._encoding import as_tensor, assign
 from attnprep._memory import Memory, Pool
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
@@ -29,7 +29,7 @@ class Client:
     Args:
         address: The socket. Default: $ATTNPREP_ADDRESS, or else that of `attnprep serve`.
         name: For the service's logs.
-        timeout: Seconds that any one RPC may take. Default: no limit.
+        timeout: Seconds that any one RPC may take. Default: no limit, which is faster.
         stall_timeout: Seconds that the service waits for this client's stream before it ends the
             connection. Default: the service's --stall_timeout.
 
@@ -40,15 +40,14 @@ class Client:
 
     def __init__(
         self,
-        address: str | None = None,
+        address: _rpc.Address = None,
         *,
         name: str = "python",
         timeout: float | None = None,
         stall_timeout: float = 0,
     ) -> None:
-        request = service_pb2.ConnectRequest(
-            client_name=name, stall_timeout_ms=math.ceil(stall_timeout * 1000)
-        )
+        request = service_pb2.ConnectRequest(client_name=name)
+        assign(request, "stall_timeout_ms", math.ceil(stall_timeout * 1000))
         self._connection = connection = Connection(address, request, timeout)
         self._memory = Memory(connection)
         self._pool = Pool(self._memory)
@@ -120,8 +119,11 @@ class Client:
             storage = self._pool.take(sizes.numel() * blank.itemsize, self._stream())
         return blank.set_(storage, 0, sizes, ())
 
-    def share(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns `tensor` if the service can reach it, or else a copy from `empty`."""
+    def share(self, source: object) -> torch.Tensor:
+        """Returns any DLPack producer as a tensor that the service can reach, a copy if need be."""
+        tensor = as_tensor(source)
+        if not isinstance(tensor, torch.Tensor):
+            raise errors.InvalidArgumentError(f"a {type(source).__name__} is no tensor")
         try:
             with self._connection.lock:
                 self._memory.locate(tensor)

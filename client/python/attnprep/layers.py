@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from attnprep import errors
-from attnprep._encoding import BlockTable
+from attnprep._encoding import BlockTable, as_tensor
 from attnprep._template import Filled, Part, Scope
 from attnprep.cache import Cache
 from attnprep.ops import OpList
@@ -124,6 +124,7 @@ class Layers:
     def set_weights(self, layer: int, **weights: torch.Tensor) -> None:
         """Copies in weights that `self[layer].weights` names. They outlive the engine."""
         targets = {}
+        weights = {name: as_tensor(weight) for name, weight in weights.items()}
         for name, weight in weights.items():
             if name not in self[layer].weights:
                 known = ", ".join(self[layer].weights)

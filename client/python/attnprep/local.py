@@ -11,9 +11,9 @@ from pathlib import Path
 from attnprep import errors
 
 
-def find_binary() -> Path | None:
-    """Returns $ATTNPREP_BINARY, or else the `attnprep` on PATH."""
-    found = shutil.which(os.environ.get("ATTNPREP_BINARY") or "attnprep")
+def find_binary(given: str | os.PathLike[str] | None = None) -> Path | None:
+    """Returns the program `given`, or else $ATTNPREP_BINARY, or else the `attnprep` on PATH."""
+    found = shutil.which(os.fspath(given or os.environ.get("ATTNPREP_BINARY") or "attnprep"))
     return Path(found) if found else None
 
 
@@ -24,8 +24,10 @@ class LocalService:
     """
 
     def __init__(self, binary: str | os.PathLike[str] | None = None, **flags: object) -> None:
-        binary = binary or find_binary()
-        if binary is None:
+        program = find_binary(binary)
+        if program is None and binary:
+            raise errors.UnavailableError(f"{os.fspath(binary)!r} is not a program that can be run")
+        if program is None:
             raise errors.UnavailableError(
                 "the attnprep binary is neither at $ATTNPREP_BINARY nor on PATH; unpack the bundle "
                 "and name it in one of them"
@@ -40,7 +42,7 @@ class LocalService:
         with log.open("wb") as stderr:
             # In a session of its own, so that interrupting a notebook's cell leaves it running.
             self.process = subprocess.Popen(
-                [binary, "serve", "--until_stdin_closes", *arguments],
+                [program.absolute(), "serve", "--until_stdin_closes", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,

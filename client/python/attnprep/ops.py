@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from attnprep import errors
-from attnprep._encoding import Locator, field_at, is_output, op_header
+from attnprep._encoding import Locator, as_tensor, field_at, is_output, op_header
 from attnprep.v1 import operations_pb2, tensor_pb2
 
 Outputs = dict[str, torch.Tensor]
@@ -82,10 +82,10 @@ class _Spelled(OpList):
 
     def collect(self, outputs: Sequence[tensor_pb2.Output], made: list[torch.Tensor]) -> Outputs:
         found = {
-            (index, name): value
+            (index, name): as_tensor(value)
             for index, op in enumerate(self._ops)
             for name, value in op.fields.items()
-            if is_output(name) and isinstance(value, torch.Tensor)
+            if is_output(name) and hasattr(value, "__dlpack__")
         }
         found.update({(o.ref.op, o.ref.name): t for o, t in zip(outputs, made, strict=True)})
         several = len(self._ops) > 1

@@ -36,8 +36,14 @@ class _exchange(Generic[P, T]):
         if owner is None:
             return self._body
         return functools.wraps(self._body)(
-            lambda *args, **kwargs: owner._drive(self._body(owner, *args, **kwargs))
+            lambda *args, **kwargs: owner._drive(self._typed(self._body(owner, *args, **kwargs)))
         )
+
+    def _typed(self, exchange: _Exchange[T]) -> _Exchange[T]:
+        try:
+            return (yield from exchange)
+        except (TypeError, ValueError) as error:  # From protobuf, about an argument.
+            raise errors.InvalidArgumentError(f"{self._body.__name__}: {error}") from None
 
 
 def _key(key: str | bytes) -> bytes:
@@ -54,7 +60,7 @@ class _Sequences:
     def __init__(
         self,
         cache: str,
-        address: str | None = None,
+        address: _rpc.Address = None,
         *,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
