@@ -1,4 +1,4 @@
-"""What Python adds to a decode step of DeepSeek-V4-Flash: ./dev python bench/python_calls.py"""
+"""What Python adds to a decode step of DeepSeek-V4-Flash: python bench/python_calls.py"""
 
 import argparse
 import json
