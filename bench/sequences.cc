@@ -21,7 +21,7 @@
 namespace attnprep::bench {
 namespace {
 
-constexpr uint32_t kSequences = 256;
+constexpr uint32_t kManySequences = 256;
 constexpr uint32_t kStepTokens = 8192;
 constexpr int kSteps = 2048;  // Whole blocks, so that every kind of step has its share.
 constexpr int kRounds = 7;
@@ -30,7 +30,7 @@ v1::ModelSpec Flash() {
   v1::ModelSpec spec;
   spec.set_preset("deepseek-v4-flash");
   spec.set_managed(true);
-  spec.set_max_sequences(kSequences);
+  spec.set_max_sequences(kManySequences);
   spec.set_max_step_tokens(kStepTokens);
   spec.set_max_draft_tokens(4);
   return spec;
@@ -53,7 +53,7 @@ absl::StatusOr<double> MedianMicroseconds(absl::FunctionRef<absl::Status(int)> r
 // Append and Commit on the page allocator alone, which has pages but no memory behind them.
 absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report) {
   v1::ModelSpec spec = Flash();
-  spec.set_expected_context(context + kSteps * tokens + kSequences);
+  spec.set_expected_context(context + kSteps * tokens + kManySequences);
   ABSL_ASSIGN_OR_RETURN(const service::ModelPlan plan, service::PlanModel(spec));
   service::SequenceTable table(plan.model, 0);
   v1::CommitResponse response;
@@ -66,7 +66,7 @@ absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report)
 
   v1::AppendRequest decode;
   v1::CommitRequest accept;
-  for (uint32_t i = 0; i < kSequences; ++i) {
+  for (uint32_t i = 0; i < kManySequences; ++i) {
     ABSL_ASSIGN_OR_RETURN(const uint64_t id, table.Create(absl::StrCat(i)));
     v1::AppendRequest prefill;
     v1::CommitRequest whole;
@@ -86,8 +86,9 @@ absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report)
     ABSL_RETURN_IF_ERROR(step(decode, accept));
     times.push_back(stopwatch.Microseconds());
   }
-  report.Add(absl::StrCat("bookkeeping, ", kSequences, " x ", tokens, " tokens after ", context),
-             Spread(times));
+  report.Add(
+      absl::StrCat("bookkeeping, ", kManySequences, " x ", tokens, " tokens after ", context),
+      Spread(times));
   return absl::OkStatus();
 }
 
@@ -245,7 +246,7 @@ absl::Status BenchSequences(Client& client, Report& report) {
   }
 
   // Two more than decode, to export and import. The CPU device gets a small cache.
-  spec.set_max_sequences(kSequences + 2);
+  spec.set_max_sequences(kManySequences + 2);
   const bool gpu = client.server().device().kind() == v1::DEVICE_KIND_CUDA;
   if (!gpu) {
     spec.clear_budget_bytes();

@@ -1,36 +1,76 @@
-"""The rules for host code that includes Abseil, protobuf, gRPC or GoogleTest."""
+"""The rules for host code.
 
-def _include(pch):
-    return ["-Winvalid-pch", "-include", "$(BINDIR)/toolchain/%s_pch.h" % pch]
+A library's .cc files are compiled as one unit, because most of a file's time goes into templates
+that its neighbours instantiate too. Their file-local names must therefore differ.
+"""
 
-def core_library(name, deps = [], copts = [], **kwargs):
+load(":objects.bzl", "BUILT_ONCE", "built_once_library", "host_objects")
+
+def _unit_impl(ctx):
+    lines = ['#include "%s"  // NOLINT(bugprone-suspicious-include)\n' % f.path for f in ctx.files.parts]
+    ctx.actions.write(ctx.outputs.out, "".join(lines))
+
+_unit = rule(
+    implementation = _unit_impl,
+    attrs = {"out": attr.output(), "parts": attr.label_list(allow_files = [".cc"])},
+)
+
+def _as_one_unit(name, srcs):
+    """Returns the sources that compile `srcs` as one unit, its parts, and the headers in `srcs`."""
+    parts = [src for src in srcs if src.endswith(".cc")]
+    if parts:
+        _unit(name = name + "_unit", parts = parts, out = name + ".unit.cc")
+    return [name + ".unit.cc"] if parts else [], parts, [src for src in srcs if src not in parts]
+
+def _precompiled(pch, copts, libraries):
+    return struct(
+        copts = ["-Winvalid-pch", "-include", "$(BINDIR)/toolchain/%s_pch.h" % pch] + copts,
+        deps = ["//toolchain:%s_pch" % pch] + libraries,
+        libraries = libraries,
+    )
+
+CORE = _precompiled("core", [], ["@sdk//:protobuf"])
+RPC = _precompiled("rpc", [], ["@sdk//:grpc++"])
+_TEST = _precompiled("test", ["-O0"], ["@sdk//:grpc++", "@sdk//:gtest"])
+
+# GCC takes the parts of a unit for headers, where a member of a file-local type would be a mistake.
+_UNIT_COPTS = ["-Wno-subobject-linkage"]
+
+def plain_library(name, srcs = [], copts = [], **kwargs):
+    """A library that uses only the standard library."""
+    unit, parts, headers = _as_one_unit(name, srcs)
+    native.cc_library(
+        name = name,
+        srcs = unit + headers,
+        additional_compiler_inputs = parts,
+        copts = copts + _UNIT_COPTS,
+        alwayslink = True,  # Objects that are built once need it, and come later in the link.
+        linkstatic = True,
+        **kwargs
+    )
+
+def core_library(name, deps = [], **kwargs):
     """A library that may use Abseil and protobuf, and links no gRPC."""
-    native.cc_library(
-        name = name,
-        copts = _include("core") + copts,
-        deps = deps + ["//toolchain:core_pch", "@sdk//:protobuf"],
-        **kwargs
-    )
+    plain_library(name = name, copts = CORE.copts, deps = deps + CORE.deps, **kwargs)
 
-def rpc_library(name, deps = [], copts = [], **kwargs):
+def rpc_library(name, deps = [], **kwargs):
     """A library that may use gRPC too."""
-    native.cc_library(
-        name = name,
-        copts = _include("rpc") + copts,
-        deps = deps + ["//toolchain:rpc_pch", "@sdk//:grpc++"],
-        **kwargs
-    )
+    plain_library(name = name, copts = RPC.copts, deps = deps + RPC.deps, **kwargs)
 
-def test_library(name, deps = [], **kwargs):
-    """Test code. It is not optimized, which halves its build time."""
-    native.cc_library(
-        name = name,
+def test_library(name, srcs, hdrs = [], deps = [], **kwargs):
+    """Test code. It is neither optimized nor sanitized, which saves most of its build time."""
+    unit, parts, headers = _as_one_unit(name, srcs)
+    host_objects(
+        name = name + "_objects",
         testonly = True,
-        alwayslink = True,
-        copts = _include("test") + ["-O0"],
-        deps = deps + ["//toolchain:test_pch", "@sdk//:grpc++", "@sdk//:gtest"],
-        **kwargs
+        srcs = unit,
+        hdrs = hdrs + headers,
+        additional_compiler_inputs = parts,
+        copts = _TEST.copts + _UNIT_COPTS,
+        deps = deps + _TEST.deps,
+        tags = [BUILT_ONCE],
     )
+    built_once_library(name, name + "_objects", deps + _TEST.libraries, testonly = True, hdrs = hdrs, **kwargs)
 
 def gtest(name, srcs, deps = [], **kwargs):
     """A GoogleTest program."""

@@ -1,6 +1,7 @@
 """CUDA sources compiled by the SDK's nvcc."""
 
 load("@sdk//:defs.bzl", "FINGERPRINT", "PREFIX", "TRIPLE")
+load(":objects.bzl", "BUILT_ONCE", "built_once_library")
 
 _HOPPER = "-gencode=arch=compute_90,code=sm_90"
 _BLACKWELL = "-gencode=arch=compute_100,code=[sm_100,compute_100]"
@@ -41,24 +42,7 @@ _cuda_objects = rule(
     },
 )
 
-def _shared_objects_impl(ctx):
-    return [DefaultInfo(files = depset(ctx.files.objects))]
-
-# Sanitizers do not reach nvcc, so every configuration takes the objects from one build.
-_shared_objects = rule(
-    implementation = _shared_objects_impl,
-    attrs = {"objects": attr.label(cfg = "exec")},
-)
-
 def cuda_library(name, srcs, hdrs = [], deps = [], **kwargs):
     """A library of .cu files. Keep Abseil and protobuf out of them: they triple nvcc's time."""
-    _cuda_objects(name = name + "_nvcc", srcs = srcs, hdrs = hdrs, deps = deps, tags = ["nvcc"])
-    _shared_objects(name = name + "_objects", objects = name + "_nvcc")
-    native.cc_library(
-        name = name,
-        srcs = [name + "_objects"],
-        hdrs = hdrs,
-        deps = deps + ["@sdk//:cudart"],
-        linkstatic = True,
-        **kwargs
-    )
+    _cuda_objects(name = name + "_nvcc", srcs = srcs, hdrs = hdrs, deps = deps, tags = [BUILT_ONCE])
+    built_once_library(name, name + "_nvcc", deps + ["@sdk//:cudart"], hdrs = hdrs, **kwargs)

@@ -1,7 +1,8 @@
 """C++ messages and gRPC stubs from the SDK's protoc."""
 
 load("@sdk//:defs.bzl", "FINGERPRINT", "PREFIX")
-load(":cc.bzl", "core_library", "rpc_library")
+load(":cc.bzl", "CORE", "RPC")
+load(":objects.bzl", "BUILT_ONCE", "built_once_library", "host_objects")
 
 def _codegen_impl(ctx):
     root = ctx.label.package
@@ -30,15 +31,23 @@ _codegen = rule(
     },
 )
 
-def _generated_library(library, name, src, generator, suffix, deps):
+def _generated_library(kind, name, src, generator, suffix, deps):
     cc, h = [src.removesuffix(".proto") + suffix + extension for extension in (".cc", ".h")]
     _codegen(name = name + "_codegen", src = src, imports = native.glob(["**/*.proto"]), generator = generator, outs = [cc, h])
-    library(name = name, srcs = [cc], hdrs = [h], includes = ["."], copts = ["-w"], deps = deps)
+    host_objects(
+        name = name + "_objects",
+        srcs = [cc],
+        hdrs = [h],
+        copts = kind.copts + ["-w", "-I$(BINDIR)/" + native.package_name()],
+        deps = deps + kind.deps,
+        tags = [BUILT_ONCE],
+    )
+    built_once_library(name, name + "_objects", deps + kind.libraries, hdrs = [h], includes = ["."])
 
 def message_library(name, src, deps = []):
     """The messages of one file. Its path below this package is its import and include path."""
-    _generated_library(core_library, name, src, "cpp", ".pb", deps)
+    _generated_library(CORE, name, src, "cpp", ".pb", deps)
 
 def stub_library(name, src, deps):
     """The services of one file. `deps` names its message_library."""
-    _generated_library(rpc_library, name, src, "grpc", ".grpc.pb", deps)
+    _generated_library(RPC, name, src, "grpc", ".grpc.pb", deps)

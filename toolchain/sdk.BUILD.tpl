@@ -16,7 +16,8 @@ cc_toolchain_config(
     compiler = "gcc",
     cpu = "k8",
     cxx_builtin_include_directories = [P],
-    cxx_flags = ["-std=c++20"],
+    # GCC's garbage collector walks the whole precompiled header, so it waits until 1 GiB is in use.
+    cxx_flags = ["-std=c++20", "--param=ggc-min-heapsize=1048576"],
     dbg_compile_flags = ["-g"],
     host_system_name = "local",
     link_flags = ["-L" + P + "/lib", "-Wl,-rpath," + P + "/lib", "-Wl,--as-needed", "-Wl,-z,relro,-z,now"],

@@ -1,14 +1,18 @@
-"""An aspect that runs clang-tidy on every source, so that Bazel caches the verdicts."""
+"""An aspect that runs clang-tidy on every unit of compilation, so that Bazel caches the verdicts."""
 
 load("@sdk//:defs.bzl", "CLANG_CUDA_FLAGS", "CLANG_FLAGS", "LINT_PREFIX")
 load(":pch.bzl", "ClangPchInfo")
 
 def _tidy_impl(target, ctx):
-    sources = [f for f in getattr(ctx.rule.files, "srcs", []) if f.is_source and f.extension in ("cc", "cu")]
+    sources = [f for f in getattr(ctx.rule.files, "srcs", []) if f.basename.endswith((".unit.cc", ".cu"))]
+    unlinted = [f for f in getattr(ctx.rule.files, "srcs", []) if f.is_source and f.extension == "cc"]
+    if unlinted:
+        fail("%s must use a rule of toolchain/cc.bzl" % ctx.label)
     deps = getattr(ctx.rule.attr, "deps", [])
     compiled = [t[CcInfo] for t in [target] + deps if CcInfo in t]
     headers = cc_common.merge_cc_infos(cc_infos = compiled).compilation_context.headers.to_list()
     inputs = [h for h in headers if h.extension != "gch"] + getattr(ctx.rule.files, "hdrs", []) + [ctx.file._config]
+    inputs += getattr(ctx.rule.files, "additional_compiler_inputs", [])
 
     # Generated headers count as system headers, so that they are not linted.
     flags = CLANG_FLAGS + ["-iquote", ".", "-isystem", ctx.bin_dir.path, "-isystem", ctx.bin_dir.path + "/proto"]

@@ -7,7 +7,7 @@
 
 namespace attnprep {
 
-using Stub = v1::PlanService::Stub;
+using PlanStub = v1::PlanService::Stub;
 
 Plan::Plan(Client& client, PlanMemory memory)
     : client_(client.shared_from_this()),
@@ -17,7 +17,7 @@ Plan::Plan(Client& client, PlanMemory memory)
 absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(Client& client, v1::CreatePlanRequest request,
                                                    PlanMemory memory) {
   std::unique_ptr<Plan> plan(new Plan(client, std::move(memory)));
-  ABSL_ASSIGN_OR_RETURN(auto response, client.Call(*plan->stub_, &Stub::CreatePlan, request));
+  ABSL_ASSIGN_OR_RETURN(auto response, client.Call(*plan->stub_, &PlanStub::CreatePlan, request));
   plan->plan_ = std::move(*response.mutable_plan());
   LOG_IF(WARNING, !plan->plan_.advice().empty()) << plan->plan_.advice();
 
@@ -52,13 +52,13 @@ absl::Status Plan::Start(uint32_t steps) {
   v1::StartStepsRequest request;
   request.set_plan(plan_.id());
   request.set_steps(steps);
-  return client_->Call(*stub_, &Stub::StartSteps, request).status();
+  return client_->Call(*stub_, &PlanStub::StartSteps, request).status();
 }
 
 absl::Status Plan::Reset() {
   v1::ResetPlanRequest request;
   request.set_plan(plan_.id());
-  ABSL_RETURN_IF_ERROR(client_->Call(*stub_, &Stub::ResetPlan, request).status());
+  ABSL_RETURN_IF_ERROR(client_->Call(*stub_, &PlanStub::ResetPlan, request).status());
   stages_->Reset();
   return absl::OkStatus();
 }

@@ -10,7 +10,7 @@
 namespace attnprep::tests {
 namespace {
 
-constexpr v1::DataType kFp8 = v1::DATA_TYPE_FLOAT8_E4M3, kFp32 = v1::DATA_TYPE_FLOAT32;
+constexpr v1::DataType kE4m3 = v1::DATA_TYPE_FLOAT8_E4M3, kF32 = v1::DATA_TYPE_FLOAT32;
 
 struct Format {
   int exponent_bits, mantissa_bits;
@@ -24,8 +24,8 @@ struct Format {
 };
 
 Format FormatOf(v1::DataType dtype) {
-  if (dtype == kFp8) return {4, 3};
-  if (dtype == kFp32) return {8, 23};
+  if (dtype == kE4m3) return {4, 3};
+  if (dtype == kF32) return {8, 23};
   return dtype == v1::DATA_TYPE_FLOAT16 ? Format{5, 10} : Format{8, 7};
 }
 
@@ -43,7 +43,7 @@ double ValueOf(v1::DataType dtype, uint32_t code) {
   const int exponent = magnitude / one;
   double value = std::ldexp(magnitude % one + (exponent ? one : 0),
                             std::max(exponent, 1) - f.bias() - f.mantissa_bits);
-  if (dtype == kFp8 ? magnitude == 0x7F : exponent == 2 * f.bias() + 1)
+  if (dtype == kE4m3 ? magnitude == 0x7F : exponent == 2 * f.bias() + 1)
     value = magnitude % one ? NAN : INFINITY;
   return code & f.sign() ? -value : value;
 }
@@ -52,7 +52,7 @@ uint32_t CodeOf(v1::DataType dtype, double value) {
   const Format f = FormatOf(dtype);
   if (std::isnan(value)) return f.sign() - 1;
   const uint32_t sign = std::signbit(value) ? f.sign() : 0;
-  const double magnitude = std::min<double>(std::abs(value), dtype == kFp8 ? 448 : INFINITY);
+  const double magnitude = std::min<double>(std::abs(value), dtype == kE4m3 ? 448 : INFINITY);
   if (std::isinf(magnitude)) return sign | (2 * f.bias() + 1) << f.mantissa_bits;
   const uint32_t binade = std::max(std::ilogb(magnitude), 1 - f.bias()) + f.bias() - 1;
   return sign | ((binade << f.mantissa_bits) + std::lrint(magnitude / f.Step(magnitude)));
@@ -173,16 +173,17 @@ Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t s
   };
   switch (view.format()) {
     case v1::PAGE_FORMAT_KV584:
-      for (int i = 0; i < 448; ++i) row.Add(kFp8, values[i], std::ldexp(1.0, scales[i / 64] - 127));
+      for (int i = 0; i < 448; ++i)
+        row.Add(kE4m3, values[i], std::ldexp(1.0, scales[i / 64] - 127));
       add_wide(values + 448, 64, half, 2);
       break;
     case v1::PAGE_FORMAT_KV656:
       for (int i = 0; i < 512; ++i)
-        row.Add(kFp8, values[i], ValueOf(kFp32, Word(values + 512 + i / 128 * 4, 4)));
+        row.Add(kE4m3, values[i], ValueOf(kF32, Word(values + 512 + i / 128 * 4, 4)));
       add_wide(values + 528, 64, half, 2);
       break;
     case v1::PAGE_FORMAT_INDEX_FP8:
-      for (int i = 0; i < 128; ++i) row.Add(kFp8, values[i], ValueOf(kFp32, Word(scales, 4)));
+      for (int i = 0; i < 128; ++i) row.Add(kE4m3, values[i], ValueOf(kF32, Word(scales, 4)));
       break;
     case v1::PAGE_FORMAT_INDEX_MXFP4:
       row.AddMxfp4(values, scales);
@@ -191,10 +192,10 @@ Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t s
       add_wide(values, at.values / 2, half, 2);
       break;
     case v1::PAGE_FORMAT_FP8:
-      add_wide(values, at.values, kFp8, 1);
+      add_wide(values, at.values, kE4m3, 1);
       break;
     default:
-      add_wide(values, at.values / 4, kFp32, 4);
+      add_wide(values, at.values / 4, kF32, 4);
   }
   return row;
 }

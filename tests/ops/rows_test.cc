@@ -4,7 +4,7 @@
 namespace attnprep::tests {
 namespace {
 
-constexpr double kEps = 1e-5;
+constexpr double kRowEps = 1e-5;
 constexpr double kBf16Step = 1.0 / 256;  // Relative; the slack for a rounding on the way.
 
 // Tokens with random positions, and distinct slots of which some are padding or missing.
@@ -72,7 +72,7 @@ void V4Insert(Sandbox& box) {
                              ? q_in
                              : box.Poisoned(fp8 ? kFp8 : dtype, {b.tokens, padded, 512});
   Settings settings = {{"q", q_in},        {"kv", box.Floats(dtype, {b.tokens, 512}, kv)},
-                       {"slots", b.slots}, {"eps", kEps},
+                       {"slots", b.slots}, {"eps", kRowEps},
                        {"view", view},     {"padded_heads", padded},
                        {"q_out", out}};
   b.AddRope(settings);
@@ -83,12 +83,12 @@ void V4Insert(Sandbox& box) {
   if (box.options().wild) return;
 
   ExpectNear(box.Decode(out), Heads(b.tokens, heads, padded, 512, [&](int64_t t, int64_t row) {
-               return Times(Rope(RmsNorm(Slice(q, row, 512), kEps), b.AnglesOf(t), 448),
+               return Times(Rope(RmsNorm(Slice(q, row, 512), kRowEps), b.AnglesOf(t), 448),
                             fp8 ? 3 : 1);
              }));
   const auto row = [&](int64_t t) {
     const Reals x = Slice(kv, t, 512);
-    return Times(Rope(weight.empty() ? x : RmsNorm(x, kEps, weight), b.AnglesOf(t), 448),
+    return Times(Rope(weight.empty() ? x : RmsNorm(x, kRowEps, weight), b.AnglesOf(t), 448),
                  fp8 ? 4 : 1);
   };
   b.ExpectRows(box, view, row, weight.empty() ? 1e-5 : 16 * kBf16Step, dtype);
@@ -112,7 +112,7 @@ void MlaInsert(Sandbox& box, bool normalizes) {
                        {"slots", b.slots},
                        {"view", view},
                        {"kv_scale", 0.3},
-                       {"eps", kEps}};
+                       {"eps", kRowEps}};
   if (rotates) b.AddRope(settings);
   if (normalizes) settings.emplace_back("norm_weight", box.Floats(kBf16, {512}, weight));
   box.Run("mla_insert", settings);
@@ -121,9 +121,9 @@ void MlaInsert(Sandbox& box, bool normalizes) {
   const auto row = [&](int64_t t) {
     const Reals x = Slice(latent, t, 512),
                 k = rope_width ? Slice(k_rope, t, 64) : Reals(width - 512);
-    return Times(
-        Joined(normalizes ? RmsNorm(x, kEps, weight) : x, rotates ? Rope(k, b.AnglesOf(t), 0) : k),
-        format == PAGE_FORMAT_FP8 ? 1 / 0.3 : 1);
+    return Times(Joined(normalizes ? RmsNorm(x, kRowEps, weight) : x,
+                        rotates ? Rope(k, b.AnglesOf(t), 0) : k),
+                 format == PAGE_FORMAT_FP8 ? 1 / 0.3 : 1);
   };
   b.ExpectRows(box, view, row, rotates || normalizes ? kBf16Step : 1e-6);
 }
@@ -216,7 +216,7 @@ void IndexKeyInsert(Sandbox& box, bool normalizes) {
   const Indexer indexer(box, b);
   const Reals k = box.Normals(b.tokens * 128), weight = box.Normals(128), bias = box.Normals(128);
   Settings settings = {
-      {"k", box.Floats(kBf16, {b.tokens, 128}, k)}, {"slots", b.slots}, {"eps", kEps}};
+      {"k", box.Floats(kBf16, {b.tokens, 128}, k)}, {"slots", b.slots}, {"eps", kRowEps}};
   if (normalizes) {
     settings.insert(settings.end(), {{"norm_weight", box.Floats(kFp32, {128}, weight)},
                                      {"norm_bias", box.Floats(kBf16, {128}, bias)}});
@@ -226,7 +226,7 @@ void IndexKeyInsert(Sandbox& box, bool normalizes) {
 
   const auto row = [&](int64_t t) {
     return indexer.Formula(
-        normalizes ? LayerNorm(Slice(k, t, 128), kEps, weight, bias) : Slice(k, t, 128), t);
+        normalizes ? LayerNorm(Slice(k, t, 128), kRowEps, weight, bias) : Slice(k, t, 128), t);
   };
   b.ExpectRows(box, indexer.view, row, 6 * kBf16Step);
 }

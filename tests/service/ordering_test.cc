@@ -14,7 +14,7 @@ using bench::JobShape;
 using bench::MainJob;
 using Stub = v1::AttnPrepService::Stub;
 
-constexpr JobShape kSmall = {.tokens = 4, .heads = 2, .padded_heads = 8, .top_k = 64};
+constexpr JobShape kSmallJob = {.tokens = 4, .heads = 2, .padded_heads = 8, .top_k = 64};
 constexpr JobShape kOwnOutputs = {
     .tokens = 4, .heads = 2, .padded_heads = 8, .top_k = 64, .leased = false};
 constexpr char kImported[] = "attnprep_memory_bytes{use=\"imported\"}";
@@ -58,7 +58,7 @@ const ChildClient* const doomed = ChildClient::Define("DOOMED", [](const ClientO
   v1::RegisterRegionRequest request;
   *request.mutable_handle() = memory->handle();
   Must(engine.client->Call(engine.client->stub(), &Stub::RegisterRegion, request));
-  MainJob job = engine.NewJob(kSmall);
+  MainJob job = engine.NewJob(kSmallJob);
   const Results results = SendStuck(*engine.client, job.call());
   ChildClient::Announce();
   while (ChildClient::Wanted()) {
@@ -71,7 +71,7 @@ ON_BOTH_DEVICES(OrderingTest);
 
 TEST_P(OrderingTest, ACallWaitsForItsFence) {
   Engine engine(Options());
-  MainJob job = engine.NewJob(kSmall, 1);
+  MainJob job = engine.NewJob(kSmallJob, 1);
   Results results = SendStuck(*engine.client, job.call());
   absl::SleepFor(absl::Milliseconds(50));
   EXPECT_EQ(runtime::Load(engine.client->timelines()), 0);
@@ -126,10 +126,10 @@ TEST_P(OrderingTest, StalledClientsStallOnlyThemselvesEvenWithAllLanes) {
   std::deque<Engine> stalled;
   std::deque<MainJob> jobs;
   std::deque<Results> results;
-  for (int i = 0; i < 3; ++i) jobs.push_back(stalled.emplace_back(Options()).NewJob(kSmall, i));
+  for (int i = 0; i < 3; ++i) jobs.push_back(stalled.emplace_back(Options()).NewJob(kSmallJob, i));
   for (int i = 0; i < 3; ++i) results.push_back(SendStuck(*stalled[i].client, jobs[i].call()));
   Engine live(Options());
-  MainJob job = live.NewJob(kSmall);
+  MainJob job = live.NewJob(kSmallJob);
   for (int seed = 0; seed < 10; ++seed) ASSERT_OK(live.RunAndCheck(job, seed));
   for (int i = 2; i >= 0; --i) {
     EXPECT_EQ(runtime::Load(stalled[i].client->timelines()), 0);
@@ -157,7 +157,7 @@ TEST_P(OrderingTest, AStallAbortsTheConnectionAndLeavesTheCacheAlone) {
 TEST_P(OrderingTest, ADeadlineEndsTheWaitAndTheQueueIsBounded) {
   Start({"--max_queued=2"});
   Engine engine(Options());
-  MainJob job = engine.NewJob(kSmall);
+  MainJob job = engine.NewJob(kSmallJob);
   const Results first = SendStuck(*engine.client, {});
   v1::RunRequest call = job.call();
   call.set_connection(engine.client->connection());
@@ -174,13 +174,13 @@ TEST_P(OrderingTest, ADeadlineEndsTheWaitAndTheQueueIsBounded) {
 
 TEST_P(OrderingTest, ALeaseIsNotReusedBeforeItsReaderIsDone) {
   Engine engine(Options());
-  MainJob a = engine.NewJob(kSmall, 1);
+  MainJob a = engine.NewJob(kSmallJob, 1);
   const Results first = Must(engine.client->Send(a.call()));
   for (const v1::Output& output : first.response().outputs()) {
     ASSERT_OK(Release(*engine.client, output.lease(), /*after_stuck=*/true));
   }
   const bench::JobResults before = Must(a.Fetch(&first, *engine.stream));
-  MainJob b = engine.NewJob(kSmall);
+  MainJob b = engine.NewJob(kSmallJob);
   for (int seed = 2; seed < 6; ++seed) {
     ASSERT_OK(engine.RunAndCheck(b, seed));
     absl::SleepFor(absl::Milliseconds(10));
@@ -194,7 +194,7 @@ TEST_P(OrderingTest, ALeaseIsNotReusedBeforeItsReaderIsDone) {
 
 TEST_P(OrderingTest, ARegionReleasedWhileInUseClosesAfterTheWork) {
   Engine engine(Options());
-  MainJob job = engine.NewJob(kSmall);
+  MainJob job = engine.NewJob(kSmallJob);
   Results results = SendStuck(*engine.client, job.call());
   ASSERT_OK(Release(*engine.client, job.region().id()));
   EXPECT_FAILS(engine.client->Send(job.call()), kNotFound, "released");
@@ -271,13 +271,13 @@ TEST_P(OrderingTest, IdsArePrivateAndOneClientLeavingDoesNotDisturbAnother) {
   EXPECT_EQ(Must(engine.client->ListCaches()).at(0).open_count(), 2);
   theirs.reset();
   ASSERT_TRUE(MetricBecomes("attnprep_connections", 1));
-  MainJob job = engine.NewJob(kSmall);
+  MainJob job = engine.NewJob(kSmallJob);
   EXPECT_OK(engine.RunAndCheck(job, 1));
 }
 
 TEST_P(OrderingTest, AnIdleClientStaysConnected) {
   Engine engine(Options(absl::Milliseconds(50)));
-  MainJob job = engine.NewJob(kSmall);
+  MainJob job = engine.NewJob(kSmallJob);
   absl::SleepFor(absl::Milliseconds(400));
   const Results results = Must(engine.client->Send(job.call()));
   EXPECT_OK(job.Check(&results, *engine.stream));
@@ -295,7 +295,7 @@ TEST_P(OrderingTest, ADeadClientsMemoryAndStuckWorkAreLetGo) {
   std::cout << "Its memory was free after " << absl::Now() - death << '\n' << std::flush;
   EXPECT_TRUE(MetricBecomes(kAllocated, 0));
   EXPECT_TRUE(MetricBecomes("attnprep_workspace_used_bytes", 0));
-  MainJob job = engine.NewJob(kSmall);
+  MainJob job = engine.NewJob(kSmallJob);
   EXPECT_OK(engine.RunAndCheck(job, 1));
 }
 

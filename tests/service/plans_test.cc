@@ -15,13 +15,13 @@ using bench::MainJob;
 using bench::StepGraph;
 using testing::Each;
 
-constexpr JobShape kSmall = {
+constexpr JobShape kPlanJob = {
     .tokens = 4, .heads = 1, .padded_heads = 8, .top_k = 64, .leased = false};
 
 // The main job as a plan of two stages, with its step captured.
 struct PlannedJob {
   PlannedJob(Engine& engine, std::array<bool, 2> in_process, absl::Duration timeout = {},
-             const JobShape& shape = kSmall)
+             const JobShape& shape = kPlanJob)
       : stream(*engine.stream), job(engine.NewJob(shape)) {
     v1::CreatePlanRequest request;
     request.set_timeout_ms(absl::ToInt64Milliseconds(timeout));
@@ -128,7 +128,7 @@ TEST_P(PlansTest, EveryPlacementGivesTheSameBytes) {
 TEST_P(PlansTest, PlansOfSeveralSizesCoexistWithCalls) {
   Engine engine(Options());
   PlannedJob small(engine, kServed);
-  JobShape shape = kSmall;
+  JobShape shape = kPlanJob;
   shape.tokens = 16;
   PlannedJob large(engine, kServed, {}, shape);
   MainJob prefill = engine.NewJob({.tokens = 48, .heads = 8, .padded_heads = 8});
@@ -295,7 +295,7 @@ TEST_P(PlansTest, TheCInterfaceRunsAProgramAndChecksTheLayoutVersion) {
   EXPECT_FAILS(attach(version, other.data()), kFailedPrecondition, "version 0");
   ASSERT_OK(attach(version, engine.cache.slab().data()));
 
-  MainJob job = engine.NewJob(kSmall);
+  MainJob job = engine.NewJob(kPlanJob);
   v1::Stage stage;
   *stage.mutable_ops() = job.call().ops();
   const attnprep_region region = {job.region().id(), job.region().data(), job.region().size()};
