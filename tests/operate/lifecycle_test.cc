@@ -186,9 +186,11 @@ TEST_P(LifecycleTest, TheDoctorFindsAHealthyServiceAndAMissingOne) {
 
 TEST_P(LifecycleTest, AShortSoak) {
   if (on_gpu() && client()->server().device().mps()) GTEST_SKIP() << "it kills clients";
+  // The first tenth must be enough for the CUDA driver to fill its pools.
+  const std::string operations = on_gpu() ? "--operations=200000" : "--operations=2000";
   const Ended soak = RunProgram({"tests/soak/soak", "--binary=" + ServiceBinary(),
-                                 "--device=" + GetParam(), "--clients=3", "--operations=2000",
-                                 "--kills=8", "--lifetime=300ms", "--reclaim_limit=20s"});
+                                 "--device=" + GetParam(), "--clients=3", operations, "--kills=8",
+                                 "--lifetime=300ms", "--reclaim_limit=20s"});
   EXPECT_EQ(soak.exit_code, 0) << soak.output;
 }
 
