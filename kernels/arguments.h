@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/context.h"
 #include "kernels/formats.h"
 #include "kernels/host_device.h"
 
@@ -29,17 +30,29 @@ class Divisor {
   Divisor() = default;
   explicit Divisor(uint32_t value)
       : value_(value),
-        shift_(31 + std::bit_width(value - 1)),
-        multiplier_(CeilDiv(int64_t{1} << shift_, value)) {}
+        shift_(std::bit_width(value - 1)),
+        multiplier_(CeilDiv(int64_t{kPowerOfTwo} << shift_, value)) {}
+
+  bool operator==(const Divisor&) const = default;
 
   ATTNPREP_HD uint32_t value() const { return value_; }
-  ATTNPREP_HD uint32_t Quotient(uint32_t n) const { return uint64_t{n} * multiplier_ >> shift_; }
+  ATTNPREP_HD uint32_t Quotient(uint32_t n) const {
+    return static_cast<uint32_t>(uint64_t{2 * n} * multiplier_ >> 32) >> shift_;
+  }
   ATTNPREP_HD uint32_t Remainder(uint32_t n) const { return n - Quotient(n) * value_; }
 
+  // For kernels/cuda/usual.cuh. Such a division is a shift.
+  template <typename Form>
+  ATTNPREP_HD void IsPowerOfTwo(Form& form) {
+    form.Is(multiplier_, kPowerOfTwo);
+  }
+
  private:
+  static constexpr uint32_t kPowerOfTwo = 1u << 31;
+
   uint32_t value_ = 1;
-  uint32_t shift_ = 31;
-  uint32_t multiplier_ = 1u << 31;
+  uint32_t shift_ = 0;
+  uint32_t multiplier_ = kPowerOfTwo;
 };
 
 // Strides are bytes in 32 bits and offsets have 64, which is one instruction on the GPU.
@@ -58,7 +71,14 @@ struct Vector {
 
   ATTNPREP_HD T& operator[](int32_t i) const { return *Advanced(data, i, stride); }
   // Element `i`, which is not negative, or `otherwise` if the vector is absent or too short.
-  ATTNPREP_HD T Or(int32_t i, T otherwise) const { return i < size ? (*this)[i] : otherwise; }
+  template <typename In = Reader>
+  ATTNPREP_HD T Or(int32_t i, T otherwise, const In& in = {}) const {
+    return in.Read(Advanced(data, i, stride), i < size, otherwise);
+  }
+  template <typename In>
+  ATTNPREP_HD T Get(int32_t i, const In& in) const {
+    return in.Read(&(*this)[i], true, T{});
+  }
 };
 
 using Int32s = Vector<const int32_t>;

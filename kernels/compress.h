@@ -34,54 +34,65 @@ struct Groups {
   };
 
   ATTNPREP_HD bool online() const { return state.encoding.format == PageFormat::kOnlineState; }
-  ATTNPREP_HD Token At(int32_t t) const { return {t, requests[t], positions[t]}; }
+  template <typename In = Reader>
+  ATTNPREP_HD Token At(int32_t t, const In& in = {}) const {
+    return {t, requests.Get(t, in), positions.Get(t, in)};
+  }
   ATTNPREP_HD int32_t PlaceInGroup(const Token& token) const {
     return token.position & (ratio - 1);
   }
 
   // Whether this step's input holds the token of the same request `distance` positions away.
-  ATTNPREP_HD bool InStep(const Token& token, int32_t distance) const {
+  template <typename In = Reader>
+  ATTNPREP_HD bool InStep(const Token& token, int32_t distance, const In& in = {}) const {
     const uint32_t t = token.t + distance;
-    if (t >= static_cast<uint32_t>(tokens)) return false;
-    const Token other = At(t);
-    return (other.request == token.request) & (other.position == token.position + distance);
+    const bool inside = t < static_cast<uint32_t>(tokens);
+    const Token other =
+        At(inside ? t : token.t, in);  // Not a branch, so that it loads beside `token`.
+    return inside & (other.request == token.request) &
+           (other.position == token.position + distance);
   }
 
+  ATTNPREP_HD bool Emits(const Token& token, int64_t slot) const {
+    return (slot >= 0) & IsPosition(token.position) & (PlaceInGroup(token) == ratio - 1);
+  }
   ATTNPREP_HD bool Emits(const Token& token) const {
-    const bool has_slot = slots.Or(token.t, kNone) >= 0;
-    return has_slot & IsPosition(token.position) & (PlaceInGroup(token) == ratio - 1);
+    return Emits(token, slots.Or(token.t, kNone));
   }
 
   // Whether a later step, a rollback or a prefix hit can need the token's state.
-  ATTNPREP_HD bool Saves(const Token& token) const {
-    if ((state_slots.Or(token.t, kNone) < 0) | !IsPosition(token.position)) return false;
+  template <typename In = Reader>
+  ATTNPREP_HD bool Saves(const Token& token, const In& in = {}) const {
     const int32_t to_group_end = ratio - 1 - PlaceInGroup(token);
-    if (online() && to_group_end == 0) return false;
-    if (overlap && prefix_block.value() > 1 &&
-        prefix_block.Remainder(token.position + to_group_end + 1) == 0) {
-      return true;
-    }
+    const bool has_state = (state_slots.Or(token.t, kNone, in) >= 0) & IsPosition(token.position) &
+                           !(online() & (to_group_end == 0));
+    const bool ends_block = overlap & (prefix_block.value() > 1) &
+                            (prefix_block.Remainder(token.position + to_group_end + 1) == 0);
     // It is not needed once the last token that reads it is certain to be accepted. Padding may
     // hold stale positions, so only a token with a state slot proves that.
     const int32_t to_last_reader = online() ? 1 : to_group_end + (overlap ? ratio : 0);
     const int32_t distance = to_last_reader + rollback_tokens;
-    const bool live = state_slots.Or(token.t + distance, kNone) >= 0;
-    return !(live & InStep(token, distance));
+    const bool live = state_slots.Or(token.t + distance, kNone, in) >= 0;
+    return has_state & (ends_block | !(live & InStep(token, distance, in)));
   }
 
-  ATTNPREP_HD bool HasBadPosition(const Token& token) const {
+  template <typename In = Reader>
+  ATTNPREP_HD bool HasBadPosition(const Token& token, const In& in = {}) const {
     return !IsPosition(token.position) &&
-           (slots.Or(token.t, kNone) >= 0 || state_slots.Or(token.t, kNone) >= 0);
+           (slots.Or(token.t, kNone, in) & state_slots.Or(token.t, kNone, in)) >= 0;
   }
 
   // The state saved for the token `back` positions earlier. Null before position 0, and after a
   // bad lookup: such a member is left out of the pooling.
-  ATTNPREP_HD const float* Saved(const Token& token, int32_t back, const Context& context,
-                                 bool reporter = true) const {
-    if (!IsPosition(token.position - back)) return nullptr;
-    const int32_t slot = state_table.Find(token.request, token.position - back);
-    if (reporter) CountIfFailed(slot, context);
-    return slot < 0 ? nullptr : reinterpret_cast<const float*>(state.At(slot).values);
+  template <typename In>
+  ATTNPREP_HD const float* Saved(const Token& token, int32_t back, const In& context,
+                                 bool reporter = true, bool wanted = true) const {
+    const int64_t position = token.position - back;
+    const int32_t slot =
+        state_table.Find(token.request, position, context, wanted & IsPosition(position));
+    CountIfFailed(slot, context, reporter);
+    const std::byte* row = state.At(slot < 0 ? 0 : slot).values;
+    return slot < 0 ? nullptr : reinterpret_cast<const float*>(row);
   }
 };
 
@@ -166,18 +177,19 @@ struct Compress {
 
   ATTNPREP_HD int32_t members() const { return groups.overlap ? 2 * groups.ratio : groups.ratio; }
 
-  // The kv_score row of the token `back` positions before `token`, or null.
-  ATTNPREP_HD const float* Member(const Groups::Token& token, int32_t back, const Context& context,
-                                  bool reporter = true) const {
-    return groups.InStep(token, -back) ? kv_score.At<float>(token.t - back)
-                                       : groups.Saved(token, back, context, reporter);
+  // The kv_score row of the token `back` positions before `token`. Null if there is none, or if it
+  // is not `wanted`.
+  template <typename In>
+  ATTNPREP_HD const float* Member(const Groups::Token& token, int32_t back, const In& context,
+                                  bool reporter = true, bool wanted = true) const {
+    const bool in_step = groups.InStep(token, -back, context) & wanted;
+    const float* saved = groups.Saved(token, back, context, reporter, wanted & !in_step);
+    return in_step ? kv_score.At<float>(token.t - back) : saved;
   }
 
-  // The position embedding of member `j`, counted from the oldest.
-  ATTNPREP_HD const float* Ape(int32_t j) const {
-    const bool by_member = ape_by_member || !groups.overlap;
-    return ape + (by_member ? j : j % 4 * 2 + j / 4) * pages.width;
-  }
+  // The row of `ape` for member `j` of a ratio-4 group, counted from the oldest. Rows are as wide
+  // as the view's. For ratio 128 it is row j.
+  ATTNPREP_HD int32_t ApeRow(int32_t j) const { return ape_by_member ? j : j % 4 * 2 + j / 4; }
 };
 
 // A saved row is the token's normalized key, then its gate, in fp32.

@@ -39,10 +39,24 @@ struct Signal {
   uint32_t* blocks_done = nullptr;  // Zero between launches. Streams must not share one.
 };
 
+// Decisions read memory through a reader, such as this or a Context, so that the GPU can put one in
+// its place that notes what they depend on.
+struct Reader {
+  template <typename T>
+  ATTNPREP_HD T Read(const T* at, bool wanted, T otherwise) const {
+    return wanted ? *at : otherwise;
+  }
+};
+
 struct Context {
   Counters* counters = nullptr;
   // Optional. While it is not 0, operations leave caches alone and index maps give -1.
   const uint32_t* abort = nullptr;
+
+  template <typename T>
+  ATTNPREP_HD T Read(const T* at, bool wanted, T otherwise) const {
+    return Reader().Read(at, wanted, otherwise);
+  }
 
   // It can change during a launch, so no barrier may depend on it.
   ATTNPREP_HD bool Aborted() const {
@@ -53,12 +67,18 @@ struct Context {
 #endif
   }
 
-  ATTNPREP_HD void Count(Fault fault, uint32_t n = 1) const {
-    uint64_t* counter = &counters->faults[static_cast<int>(fault)];
+  ATTNPREP_HD void Count(Fault fault, uint32_t n = 1) const { CountIf(true, fault, n); }
+
+  // On the GPU this is one predicated instruction, where a branch around Count costs several.
+  ATTNPREP_HD void CountIf(bool condition, Fault fault, uint32_t n = 1) const {
 #ifdef __CUDA_ARCH__
-    atomicAdd(reinterpret_cast<unsigned long long*>(counter), n);
+    asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p red.global.add.u64 [%0], %1; }"
+                 :
+                 : "l"(counters->faults + static_cast<int>(fault)), "l"(uint64_t{n}),
+                   "r"(int{condition}));
 #else
-    __atomic_fetch_add(counter, n, __ATOMIC_RELAXED);
+    if (condition)
+      __atomic_fetch_add(&counters->faults[static_cast<int>(fault)], n, __ATOMIC_RELAXED);
 #endif
   }
 };

@@ -45,12 +45,14 @@ struct Scale {
     return {FromBits((exponent < 253 ? exponent : 253) << 23), true};
   }
 
-  // Multiplying by the rounded 1/448 gives the same power of two as dividing, for 16-bit `amax`.
   ATTNPREP_HD static Scale ForE4m3(ScaleRule rule, float amax) {
-    if (rule >= ScaleRule::kLinear) {
-      const float scale = fmaxf(amax, rule == ScaleRule::kLinear ? 1e-4f : 0) / kE4m3Max;
-      return {fmaxf(scale, 0x1p-126f), false};
-    }
+    if (rule < ScaleRule::kLinear) return PowerOfTwoForE4m3(rule, amax);
+    const float scale = fmaxf(amax, rule == ScaleRule::kLinear ? 1e-4f : 0) / kE4m3Max;
+    return {fmaxf(scale, 0x1p-126f), false};
+  }
+
+  // Multiplying by the rounded 1/448 gives the same power of two as dividing, for 16-bit `amax`.
+  ATTNPREP_HD static Scale PowerOfTwoForE4m3(ScaleRule rule, float amax) {
     const float least = rule == ScaleRule::kPow2Amax    ? 1e-4f / kE4m3Max
                         : rule == ScaleRule::kPow2Scale ? 1e-4f
                                                         : 1e-10f / kE4m3Max;

@@ -36,18 +36,20 @@ struct RowSource {
     int64_t count;
     bool sound;
   };
-  ATTNPREP_HD Span SpanOf(int32_t b) const {
+  template <typename In = Reader>
+  ATTNPREP_HD Span SpanOf(int32_t b, const In& in = {}) const {
     int64_t first, count, room;
     if (kind == Kind::kPadded) {
-      const int32_t tokens = seq_lens[b];
+      const int32_t tokens = seq_lens.Get(b, in);
       const int32_t length = tokens < 0 ? -1 : static_cast<int32_t>(ratio.Quotient(tokens));
-      count = gather_lens.Or(b, length);
+      count = gather_lens.Or(b, length, in);
       first = length - count;
       room = int64_t{request_rows.value()} - offset;
     } else {
-      count = seq_lens.data ? seq_lens[b] : int64_t{starts[b + 1]} - starts[b];
-      first = first_rows.Or(b, 0);
-      room = starts[b] < 0 ? -1 : int64_t{Min(starts.Or(b + 1, rows), rows)} - starts[b];
+      const int64_t start = starts.Get(b, in), next = starts.Or(b + 1, rows, in);
+      count = seq_lens.data ? seq_lens.Get(b, in) : next - start;
+      first = first_rows.Or(b, 0, in);
+      room = start < 0 ? -1 : Min<int64_t>(next, rows) - start;
     }
     const bool valid = count >= 0 && first >= 0 && first + count <= INT32_MAX && room >= 0;
     return {first, valid ? count : 0, valid && count <= room};
@@ -58,28 +60,31 @@ struct RowSource {
   }
 
   // A slot; kUntouched; or another negative number for a row of zeros.
-  ATTNPREP_HD int32_t SlotOf(int32_t row, const Pages& pages, const Context& context) const {
+  template <typename In>
+  ATTNPREP_HD int32_t SlotOf(int32_t row, const Pages& pages, const In& context,
+                             bool reporter = true) const {
     int32_t slot;
     if (kind == Kind::kSlots) {
-      const int64_t listed = slots[row];
+      const int64_t listed = slots.Get(row, context);
       slot = listed < 0 ? kNone : pages.Has(listed) ? listed : Failed(Fault::kSlot);
     } else {
       const bool padded = kind == Kind::kPadded;
-      const int32_t b = padded ? request_rows.Quotient(row) : FindSegment(starts, batch, row);
+      const int32_t b =
+          padded ? request_rows.Quotient(row) : FindSegment(starts, batch, row, context);
       if (b < 0) return kUntouched;
-      const int64_t i =
-          padded ? int64_t{request_rows.Remainder(row)} - offset : int64_t{row} - starts[b];
-      const int32_t request = requests.Or(b, b);
-      const Span span = SpanOf(b);
+      const int64_t i = padded ? int64_t{request_rows.Remainder(row)} - offset
+                               : int64_t{row} - starts.Get(b, context);
+      const int32_t request = requests.Or(b, b, context);
+      const Span span = SpanOf(b, context);
       if (i < 0 || i >= span.count) return kUntouched;
-      slot = table.Find(request, span.first + i);
+      slot = table.Find(request, span.first + i, context);
     }
-    CountIfFailed(slot, context);
+    CountIfFailed(slot, context, reporter);
     return slot;
   }
 
   // The row's place in an output of [requests, request_rows] rows, or of [rows] rows.
-  ATTNPREP_HD std::byte* In(const Rows& out, int32_t row) const {
+  ATTNPREP_HD std::byte* Place(const Rows& out, int32_t row) const {
     return out.At(request_rows.Quotient(row), request_rows.Remainder(row));
   }
 };

@@ -15,8 +15,9 @@ struct Liveness {
   Int64s slots;
   bool by_slots = false;
 
-  ATTNPREP_HD bool operator()(int32_t t) const {
-    return by_slots ? slots.Or(t, kNone) >= 0 : flags.Or(t, 1) != 0;
+  template <typename In>
+  ATTNPREP_HD bool operator()(int32_t t, const In& in) const {
+    return (slots.Or(t, by_slots ? kNone : 0, in) >= 0) & (flags.Or(t, 1, in) != 0);
   }
 };
 
@@ -41,7 +42,7 @@ struct IndexMap {
 
   // How a row's entries are translated.
   struct Target {
-    enum class Mode : uint8_t { kEmpty, kAsIs, kSlots, kGathered } mode = Mode::kEmpty;
+    enum class Mode : int32_t { kEmpty, kAsIs, kSlots, kGathered } mode = Mode::kEmpty;
     int32_t status = kNone;
     int32_t start = 0;               // kGathered.
     const int32_t* table = nullptr;  // kSlots.
@@ -79,12 +80,12 @@ struct IndexMap {
   int32_t request_rows;
   int32_t window_offset;
 
-  ATTNPREP_HD Entries TopKEntries(int32_t t) const { return {indices.At<int32_t>(t), top_k}; }
-
-  ATTNPREP_HD Entries EntriesOf(int32_t t) const {
-    if (kind == Kind::kTopK) return TopKEntries(t);
-    if (kind == Kind::kCombined) return CombinedEntries(t);
-    const int64_t position = positions[t];
+  // The GPU knows the kind when it compiles, so this and TargetOf take it again.
+  template <typename In>
+  ATTNPREP_HD Entries EntriesOf(Kind kind, int32_t t, const In& in) const {
+    if (kind == Kind::kTopK) return {indices.At<int32_t>(t), top_k};
+    if (kind == Kind::kCombined) return CombinedEntries(t, in);
+    const int64_t position = positions.Get(t, in);
     if (!IsPosition(position)) return {.status = Failed(Fault::kPosition)};
     const int32_t seen = position + 1;
     if (kind == Kind::kWindow)
@@ -107,17 +108,19 @@ struct IndexMap {
     return j < entries.size() ? entries.run_start - entries.listed + j : kNone;
   }
 
-  ATTNPREP_HD Target TargetOf(int32_t t, const Entries& entries, const Context& context) const {
-    const int32_t request = requests.Or(t, 0);
-    const int32_t prefill = prefill_request.Or(t, kNone);
-    if (!live(t) | context.Aborted()) return {};
+  template <typename In>
+  ATTNPREP_HD Target TargetOf(Kind kind, int32_t t, const Entries& entries,
+                              const In& context) const {
+    const int32_t request = requests.Or(t, 0, context);
+    const int32_t prefill = prefill_request.Or(t, kNone, context);
+    if (!live(t, context) | context.Aborted()) return {};
     if (entries.status != kNone) return {.status = entries.status};
-    if (t >= translated_tokens) return {Target::Mode::kAsIs};
+    if (kind != Kind::kTopK && t >= translated_tokens) return {Target::Mode::kAsIs};
     if (prefill >= prefill_starts.size || (prefill < 0 && !table.Has(request))) {
       return {.status = Failed(Fault::kRequest)};
     }
     if (prefill < 0) return {.mode = Target::Mode::kSlots, .table = table.Row(request)};
-    const int32_t start = prefill_starts[prefill];
+    const int32_t start = prefill_starts.Get(prefill, context);
     if (start < 0) return {.status = Failed(Fault::kLength)};
     return {.mode = Target::Mode::kGathered, .start = start};
   }
@@ -161,14 +164,15 @@ struct IndexMap {
   }
 
  private:
-  ATTNPREP_HD Entries CombinedEntries(int32_t t) const {
-    const int64_t token = int64_t{t} + query_starts[0];
-    const int32_t b = FindSegment(query_starts, query_starts.size, token);
+  template <typename In>
+  ATTNPREP_HD Entries CombinedEntries(int32_t t, const In& in) const {
+    const int64_t token = int64_t{t} + query_starts.Get(0, in);
+    const int32_t b = FindSegment(query_starts, query_starts.size, token, in);
     if (b < 0 || b >= seq_lens.size) return {};
-    const int64_t seq_len = seq_lens[b];
-    const int64_t seen = seq_len - query_starts[b + 1] + token + 1;
+    const int64_t seq_len = seq_lens.Get(b, in);
+    const int64_t seen = seq_len - query_starts.Get(b + 1, in) + token + 1;
     const int64_t run = Min<int64_t>(seen, window);
-    const int64_t first = window_offset + (seen - run) - (seq_len - gather_lens[b]);
+    const int64_t first = window_offset + (seen - run) - (seq_len - gather_lens.Get(b, in));
     if (!IsPosition(seen - 1) || first < window_offset || first + run > request_rows) {
       return {.status = Failed(Fault::kLength)};
     }
@@ -194,11 +198,11 @@ struct CompressedSlots {
     const int64_t position = positions[t];
     const int32_t request = requests[t];
     int32_t slot = kNone;
-    if (live(t) & !context.Aborted()) {
+    if (live(t, context) & !context.Aborted()) {
       if (!IsPosition(position)) {
         slot = Failed(Fault::kPosition);
       } else if (ratio.Remainder(position + 1) == 0) {
-        slot = table.Find(request, ratio.Quotient(position));
+        slot = table.Find(request, ratio.Quotient(position), context);
       }
     }
     CountIfFailed(slot, context);

@@ -23,12 +23,10 @@ struct IndexQuery {
   Rows scales_out;  // MXFP4 only.
   Rows weights_out;
 
-  ATTNPREP_HD float Weight(int32_t token, int32_t head) const {
-    return Floats{weights.At(token), bf16_weights}[head];
-  }
+  ATTNPREP_HD Floats Weights(int32_t token) const { return {weights.At(token), bf16_weights}; }
   // `scale` is what the head's values must be multiplied by.
-  ATTNPREP_HD void StoreWeight(int32_t token, int32_t head, float weight, float scale) const {
-    weights_out.At<float>(token)[head] = weight * scale * softmax_scale * head_scale;
+  ATTNPREP_HD float Scaled(float weight, float scale) const {
+    return weight * scale * softmax_scale * head_scale;
   }
   ATTNPREP_HD RowAddress Destination(int32_t token, int32_t head) const {
     return {values_out.At(token, head), scales_out.data ? scales_out.At(token, head) : nullptr};

@@ -74,7 +74,7 @@ struct Encoding {
   bool hadamard = false;
 };
 
-// Null for no row.
+// `values` is null for no row.
 struct RowAddress {
   std::byte* values = nullptr;
   std::byte* scales = nullptr;
@@ -102,13 +102,16 @@ struct Pages {
 
   // Where to write `slot`: nowhere for padding, a bad slot, or an aborted step. Threads that share
   // a row all ask, and one of them is the `reporter` of faults.
-  ATTNPREP_HD RowAddress ForWrite(int64_t slot, bool aborted, const Context& context,
+  template <typename In>
+  ATTNPREP_HD RowAddress ForWrite(int64_t slot, bool aborted, const In& context,
                                   bool reporter) const {
-    if (slot >= slots && reporter) context.Count(Fault::kSlot);
-    return Has(slot) && !aborted ? At(slot) : RowAddress{};
+    context.CountIf((slot >= slots) & reporter, Fault::kSlot);
+    const bool writes = Has(slot) & !aborted;
+    const RowAddress row = At(writes ? slot : 0);
+    return {writes ? row.values : nullptr, row.scales};
   }
-  ATTNPREP_HD RowAddress ForWrite(int64_t slot, const Context& context,
-                                  bool reporter = true) const {
+  template <typename In>
+  ATTNPREP_HD RowAddress ForWrite(int64_t slot, const In& context, bool reporter = true) const {
     return ForWrite(slot, context.Aborted(), context, reporter);
   }
 };
@@ -116,8 +119,9 @@ struct Pages {
 // A lookup gives a slot, kNone, or a fault as a number below kNone.
 inline constexpr int32_t kNone = -1;
 ATTNPREP_HD constexpr int32_t Failed(Fault fault) { return -2 - static_cast<int>(fault); }
-ATTNPREP_HD void CountIfFailed(int32_t result, const Context& context) {
-  if (result < kNone) context.Count(static_cast<Fault>(-2 - result));
+template <typename In>
+ATTNPREP_HD void CountIfFailed(int32_t result, const In& context, bool reporter = true) {
+  context.CountIf((result < kNone) & reporter, static_cast<Fault>(-2 - result));
 }
 
 struct BlockTable {
@@ -141,18 +145,21 @@ struct BlockTable {
   ATTNPREP_HD int32_t Slot(uint32_t page, uint32_t i) const {
     return page * page_stride_rows + page_rows.Remainder(i);
   }
-  ATTNPREP_HD int32_t Mapped(int32_t slot) const {
-    const int64_t mapped = slot_map[slot];
+  template <typename In = Reader>
+  ATTNPREP_HD int32_t Mapped(int32_t slot, const In& in = {}) const {
+    const int64_t mapped = slot_map.Get(slot, in);
     return mapped >= 0 && mapped < mapped_slots ? mapped : Failed(Fault::kSlot);
   }
 
-  // The slot of row `i` of `request`, or a fault. `i` is below 2^31.
-  ATTNPREP_HD int32_t Find(int32_t request, uint32_t i) const {
-    if (!Has(request)) return Failed(Fault::kRequest);
-    if (Column(i) >= width) return Failed(Fault::kIndex);
-    const uint32_t page = Row(request)[Column(i)];
-    if (page >= pages) return Failed(Fault::kPage);
-    return slot_map.data ? Mapped(Slot(page, i)) : Slot(page, i);
+  // The slot of row `i` of `request`, or a fault; kNone unless it is `wanted`, and then `i` is
+  // below 2^31. These are selects, so that the GPU can do other work while the entry loads.
+  template <typename In>
+  ATTNPREP_HD int32_t Find(int32_t request, uint32_t i, const In& in, bool wanted = true) const {
+    const bool listed = wanted & Has(request) & (Column(i) < width);
+    const uint32_t page = in.Read(Row(request) + Column(i), listed, static_cast<int32_t>(pages));
+    const Fault fault = listed ? Fault::kPage : Has(request) ? Fault::kIndex : Fault::kRequest;
+    const int32_t slot = page < pages ? Slot(page, i) : wanted ? Failed(fault) : kNone;
+    return slot_map.data && slot >= 0 ? Mapped(slot, in) : slot;
   }
 };
 
@@ -160,11 +167,12 @@ struct BlockTable {
 ATTNPREP_HD bool IsPosition(int64_t position) { return static_cast<uint64_t>(position) < 1u << 30; }
 
 // The last b with starts[b] <= i, or -1. `starts` ascends.
-ATTNPREP_HD int32_t FindSegment(const Int32s& starts, int32_t segments, int64_t i) {
+template <typename In>
+ATTNPREP_HD int32_t FindSegment(const Int32s& starts, int32_t segments, int64_t i, const In& in) {
   int32_t low = -1;
   for (int32_t high = segments; high - low > 1;) {
     const int32_t middle = low + (high - low) / 2;
-    if (starts[middle] <= i) {
+    if (starts.Get(middle, in) <= i) {
       low = middle;
     } else {
       high = middle;

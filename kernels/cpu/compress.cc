@@ -53,7 +53,7 @@ Pool PoolRows(const Compress& p, const Token& token, const Context& context) {
     const float* row = p.Member(token, p.members() - 1 - j, context);
     if (!row) continue;
     const float* values = row + j / p.groups.ratio * width;
-    pool.Add(values, values + halves * width, p.Ape(j));
+    pool.Add(values, values + halves * width, p.ape + (p.groups.overlap ? p.ApeRow(j) : j) * width);
   }
   return pool;
 }
@@ -69,7 +69,7 @@ Pool PoolOnline(const Compress& p, const Token& token, const Context& context) {
   }
   for (int back = fresh - 1; back >= 0; --back) {
     const float* row = p.kv_score.At<float>(token.t - back);
-    pool.Add(row, row + kKvWidth, p.Ape(place - back));
+    pool.Add(row, row + kKvWidth, p.ape + (place - back) * kKvWidth);
   }
   return pool;
 }

@@ -27,7 +27,7 @@ void Run(const GatherKv& p, const Context& context) {
   ForEachRow(p.source, p.pages, context, [&](int32_t row, int32_t slot) {
     const Row values =
         slot < 0 ? Row(p.pages.width) : Row::Decode(p.pages, p.pages.At(slot), p.kv_scale);
-    values.Store(p.source.In(p.out, row));
+    values.Store(p.source.Place(p.out, row));
   });
 }
 

@@ -22,7 +22,7 @@ int32_t Translate(const IndexMap& p, int32_t t, const IndexMap::Target& target, 
       return p.GatheredRow(target, entry);
     case IndexMap::Target::Mode::kSlots:
       const int32_t row = p.OwnRow(entry);
-      return row < 0 ? row : p.table.Find(p.requests[t], row);
+      return row < 0 ? row : p.table.Find(p.requests[t], row, Reader());
   }
   return kNone;
 }
@@ -31,8 +31,8 @@ int32_t Translate(const IndexMap& p, int32_t t, const IndexMap::Target& target, 
 
 void Run(const IndexMap& p, const Context& context) {
   for (int32_t t = 0; t < p.tokens; ++t) {
-    const IndexMap::Entries entries = p.EntriesOf(t);
-    const IndexMap::Target target = p.TargetOf(t, entries, context);
+    const IndexMap::Entries entries = p.EntriesOf(p.kind, t, context);
+    const IndexMap::Target target = p.TargetOf(p.kind, t, entries, context);
     CountIfFailed(target.status, context);
     int32_t* out = p.out.At<int32_t>(t);
     int32_t valid = 0, written = 0;

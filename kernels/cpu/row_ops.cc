@@ -121,9 +121,10 @@ void Run(const IndexQuery& p, const Context& context) {
       if (covered) {
         row = Row::Load(p.q.At(t, h), kIndexWidth);
         row.Rotate(p.rope, position, p.rotation);
-        weight = p.Weight(t, h);
+        weight = p.Weights(t)[h];
       }
-      p.StoreWeight(t, h, weight, row.StoreIndex(p.encoding, p.Destination(t, h)));
+      p.weights_out.At<float>(t)[h] =
+          p.Scaled(weight, row.StoreIndex(p.encoding, p.Destination(t, h)));
       CheckFinite(row.Finite() && IsFinite(weight), context);
     }
   }

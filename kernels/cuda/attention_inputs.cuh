@@ -2,9 +2,11 @@
 #ifndef ATTNPREP_KERNELS_CUDA_ATTENTION_INPUTS_CUH_
 #define ATTNPREP_KERNELS_CUDA_ATTENTION_INPUTS_CUH_
 
+#include <tuple>
+
 #include "kernels/attention_inputs.h"
 #include "kernels/cuda/encode.cuh"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
 
@@ -20,8 +22,10 @@ class HeadGroups {
   HeadGroups(int32_t heads, int32_t each)
       : each_(each), per_token_(std::max<int32_t>(CeilDiv(heads, each), 1)) {}
 
-  uint32_t Blocks(int32_t tokens) const {
-    return BlocksOfWarps(int64_t{tokens} * per_token_.value());
+  ATTNPREP_HD int32_t each() const { return each_; }
+  ATTNPREP_HD void Describe(int32_t each, Form& form) { form.Is(each_, each); }
+  uint32_t Blocks(int32_t tokens, int threads) const {
+    return BlocksOfWarps(int64_t{tokens} * per_token_.value(), threads);
   }
   ATTNPREP_DEVICE Group Of(uint32_t block) const {
     const int32_t warp = GridWarp(block);
@@ -34,6 +38,22 @@ class HeadGroups {
   Divisor per_token_;
 };
 
+// A task that only rotates and encodes a query's heads, `each` of them in a warp.
+template <typename P>
+struct QueryTask : Task<P> {
+  HeadGroups groups;
+
+  QueryTask() = default;
+  QueryTask(const P& params, int32_t heads, int32_t each, int threads = kBlockThreads)
+      : Task<P>{.scouts = ScoutsFor(params.positions.size), .p = params}, groups(heads, each) {
+    this->blocks = groups.Blocks(params.tokens, threads);
+  }
+
+  ATTNPREP_DEVICE void Scout(int32_t t) const {
+    PrefetchAngles(this->p.rope, Peek(this->p.positions, t, kNoPosition));
+  }
+};
+
 // The scout of an operation that normalizes a row of `width` values, rotates it and stores it.
 template <typename Params>
 ATTNPREP_DEVICE void ScoutInsert(const Params& p, int32_t t, const Floats& weight, int width) {
@@ -42,10 +62,28 @@ ATTNPREP_DEVICE void ScoutInsert(const Params& p, int32_t t, const Floats& weigh
   PrefetchAngles(p.rope, Peek(p.positions, t, kNoPosition));
 }
 
+// Where a token's row goes, and at which position it is rotated.
+struct Placement {
+  RowAddress to;  // Nowhere after a fault.
+  int32_t position;
+
+  template <typename Params, typename In>
+  ATTNPREP_DEVICE static Placement Of(const Params& p, int32_t t, const In& context,
+                                      bool reporter) {
+    const int64_t position = p.positions.Or(t, 0, context);
+    const RowAddress to = p.pages.ForWrite(p.slots.Get(t, context), context, reporter);
+    const bool covered = p.rope.Covers(position);
+    context.CountIf(!covered & (to.values != nullptr) & reporter, Fault::kPosition);
+    return {{covered ? to.values : nullptr, to.scales},
+            covered ? static_cast<int32_t>(position) : 0};
+  }
+};
+
 // One warp for each token's KV, then one for each kHeads heads of its query.
-template <int kHeads>
+template <int kHeads, int kBlockSize = kBlockThreads>
 struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
-  static constexpr int kBlocksPerSm = kHeads > 2 ? 6 : 8;
+  static constexpr int kThreads = kBlockSize;
+
   static constexpr bool kAwaitsItself = true;
 
   uint32_t kv_blocks = 0;
@@ -53,9 +91,19 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
 
   QNormRopeKvInsertTask() = default;
   explicit QNormRopeKvInsertTask(const Params& params)
-      : Task{.p = params}, kv_blocks(BlocksOfWarps(p.slots.size)), groups(p.padded_heads, kHeads) {
-    blocks = kv_blocks + (p.padded_heads > 0 ? groups.Blocks(p.tokens) : 0);
+      : Task{.p = params},
+        kv_blocks(BlocksOfWarps(p.slots.size, kThreads)),
+        groups(p.padded_heads, kHeads) {
+    blocks = kv_blocks + (p.padded_heads > 0 ? groups.Blocks(p.tokens, kThreads) : 0);
     scouts = ScoutsFor(p.tokens);
+  }
+
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Is(p.half, Half::kBf16);
+    form.Dense(p.positions, p.slots);
+    form.Encodes(p.pages.encoding, PageFormat::kKv584);
+    form.Fp32(p.rope);
+    form.Holds(p.rope.data != nullptr);
   }
 
   ATTNPREP_DEVICE void Scout(int32_t t) const { ScoutInsert(p, t, p.kv_norm_weight, kKvWidth); }
@@ -74,8 +122,8 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   template <Half kHalf>
   ATTNPREP_DEVICE void InsertKv(const Context& context, int32_t t) const {
     if (t >= p.slots.size) return;
-    const std::byte* kv = Computed(p.kv.At(t));
-    AwaitEarlierKernels();
+    const std::byte* kv = p.kv.At(t);
+    AwaitEarlierKernels(t, kv);
     const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
     const auto packed = KvRow::Packed::Load(kv);
     const KvRow::Weights weight(p.kv_norm_weight);
@@ -101,10 +149,12 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
 
   template <Half kHalf>
   ATTNPREP_DEVICE void PrepareQuery(const Context& context, uint32_t block) const {
-    const auto [t, first] = groups.Of(block);
+    auto [t, first] = groups.Of(block);
     if (t >= p.tokens) return;
-    const std::byte* q = Computed(p.q.At(t, first));
-    AwaitEarlierKernels();
+    const std::byte* q = p.q.At(t, first);
+    std::byte* out = p.q_out.At(t, first);
+    AwaitEarlierKernels(t, first, q, out);
+    const auto head_out = [&](int i) { return Advanced(out, i, p.q_out.strides[1]); };
     int live = 0;  // Heads of this group that are not zeros.
     if (first < p.heads) {
       const int64_t position = p.positions.Or(t, 0);
@@ -121,20 +171,19 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
         KvRow row = packed[i].template Unpack<kHalf>();
         non_finite += !row.RmsNorm(p.eps);
         if (p.rope.data) row.RotateTail(angles);
-        if (i < live) StoreQuery<kHalf>(row, t, first + i);
+        if (i < live) StoreQuery<kHalf>(row, head_out(i));
       }
       if (non_finite > 0 && live > 0 && Lane() == 0) context.Count(Fault::kNonFinite, non_finite);
     }
-    for (int h = first + live; h < Min(first + kHeads, p.padded_heads); ++h) {
-      p.fp8() ? KvRow{}.StoreE4m3(p.q_out.At(t, h)) : KvRow::Packed{}.Store(p.q_out.At(t, h));
-    }
+    for (int i = live; i < Min(kHeads, p.padded_heads - first); ++i)
+      p.fp8() ? KvRow{}.StoreE4m3(head_out(i)) : KvRow::Packed{}.Store(head_out(i));
   }
 
   template <Half kHalf>
-  ATTNPREP_DEVICE void StoreQuery(KvRow row, int32_t t, int32_t h) const {
-    if (!p.fp8()) return row.Pack<kHalf>().Store(p.q_out.At(t, h));
+  ATTNPREP_DEVICE void StoreQuery(KvRow row, std::byte* to) const {
+    if (!p.fp8()) return row.Pack<kHalf>().Store(to);
     row.Multiply(p.q_gain);
-    row.StoreE4m3(p.q_out.At(t, h));
+    row.StoreE4m3(to);
   }
 };
 
@@ -147,32 +196,46 @@ ATTNPREP_DEVICE Chunk RotaryChunk(uint4 packed, const RopeTable& rope, const Ang
 }
 
 // One warp for each token.
+template <bool kFew>
 struct MlaInsertTask : Task<MlaInsert> {
+  static constexpr bool kWorksAhead = kFew;
+  static constexpr bool kAwaitsItself = true;
+
   MlaInsertTask() = default;
   explicit MlaInsertTask(const Params& params)
       : Task{.blocks = BlocksOfWarps(params.slots.size),
              .scouts = ScoutsFor(params.slots.size),
              .p = params} {}
 
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Dense(p.positions, p.slots);
+    form.Encodes(p.pages.encoding, PageFormat::kKv656);
+    form.Fp32(p.rope);
+  }
+
   ATTNPREP_DEVICE void Scout(int32_t t) const { ScoutInsert(p, t, p.norm.weight, kKvWidth); }
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
     const int32_t t = GridWarp(block);
     if (t >= p.slots.size) return;
-    const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
-    const auto packed = KvRow::Packed::Load(p.latent.At(t));
-    const bool has_rotary = p.k_rope.data && Lane() < KvRow::kRopeLanes;
-    const uint4 packed_rotary =
-        has_rotary ? ReadOnce<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
-    const KvRow::Weights weight(p.norm.weight);
-    const bool aborted = context.Aborted();
-    const Angles angles = KvRow::LoadAngles(p.rope, position);
-    const RowAddress to = p.pages.ForWrite(slot, aborted, context, Lane() == 0);
+    const std::byte* latent = p.latent.At(t);
+    const auto plan = [&](const auto& in) {
+      Placement placement = Placement::Of(p, t, in, Lane() == 0);
+      in.Ready(latent, placement.to.values, placement.position);
+      return placement;
+    };
+    const auto load = [&](const Placement& placement) {
+      const auto packed = KvRow::Packed::Load(latent);
+      const bool has_rotary = p.k_rope.data && Lane() < KvRow::kRopeLanes;
+      const uint4 rotary = has_rotary ? ReadOnce<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
+      const KvRow::Weights weight(p.norm.weight);
+      return std::tuple(packed, rotary, weight, KvRow::LoadAngles(p.rope, placement.position));
+    };
+    const auto [placement, loaded] = PlanAndLoad<1, 1>(context, plan, load);
+    const auto& [packed, packed_rotary, weight, angles] = loaded;
+    const RowAddress to = placement.to;
     if (!to.values) return;
-    if (!p.rope.Covers(position)) {
-      if (Lane() == 0) context.Count(Fault::kPosition);
-      return;
-    }
     KvRow row = packed.Unpack();
     if (p.norm.weight.data) {
       row.RmsNorm(p.norm.eps);
@@ -182,29 +245,27 @@ struct MlaInsertTask : Task<MlaInsert> {
     const Chunk rotary = RotaryChunk(packed_rotary, p.rope, angles);
     StoreLatent(row, rotary, p.pages, p.kv_scale, to.values);
     const bool finite = AllOver<kWarpLanes>(IsFinite(MaxOrNan(row.LaneAmax(), rotary.Amax())));
-    if (!finite && Lane() == 0) context.Count(Fault::kNonFinite);
+    context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
   }
 };
 
 // One warp for each two heads. Eight lanes take each head's rotary part.
-struct PackQueryTask : Task<PackQuery> {
+struct PackQueryTask : QueryTask<PackQuery> {
+  static constexpr bool kAwaitsItself = true;
   static constexpr int kHeads = 2;
 
-  HeadGroups groups;
-
   PackQueryTask() = default;
-  explicit PackQueryTask(const Params& params) : Task{.p = params}, groups(p.padded_heads, kHeads) {
-    blocks = groups.Blocks(p.tokens);
-    scouts = ScoutsFor(p.positions.size);
-  }
+  explicit PackQueryTask(const Params& params) : QueryTask(params, params.padded_heads, kHeads) {}
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
-    PrefetchAngles(p.rope, Peek(p.positions, t, kNoPosition));
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Dense(p.positions);
+    form.Fp32(p.rope);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const auto [t, first] = groups.Of(block);
+    auto [t, first] = groups.Of(block);
     if (t >= p.tokens) return;
+    AwaitEarlierKernels(t, first);
     const int64_t position = p.positions.Or(t, 0);
     KvRow::Packed packed[kHeads];
 #pragma unroll

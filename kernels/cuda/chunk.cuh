@@ -35,6 +35,11 @@ ATTNPREP_DEVICE uint32_t PackPair(float a, float b) {
   return PairBits(__floats2bfloat162_rn(a, b));
 }
 
+// Saturates. The result has 16 bits.
+ATTNPREP_DEVICE uint32_t PackE4m3(float a, float b) {
+  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3);
+}
+
 // Four values of a Floats as they were loaded. Converting them waits for the load, so a thread
 // first issues all its loads and then converts.
 class Loaded4 {
@@ -59,16 +64,33 @@ class Loaded4 {
   uint4 bits_ = {};
 };
 
+// The same for two values.
+class Loaded2 {
+ public:
+  Loaded2() = default;
+  ATTNPREP_DEVICE Loaded2(const Floats& from, int i)
+      : bits_(from.bf16 ? uint2{Read<uint32_t>(from.data + 2 * i)}
+                        : Read<uint2>(from.data + 4 * i)) {}
+
+  ATTNPREP_DEVICE float2 Get(bool bf16) const {
+    return bf16 ? UnpackPair<Half::kBf16>(bits_.x) : reinterpret_cast<const float2&>(bits_);
+  }
+
+ private:
+  uint2 bits_ = {};
+};
+
 // The same for one value.
 class Loaded1 {
  public:
+  Loaded1() = default;
   ATTNPREP_DEVICE Loaded1(const Floats& from, int i)
       : bits_(from.bf16 ? Read<uint16_t>(from.data + 2 * i) : Read<uint32_t>(from.data + 4 * i)) {}
 
   ATTNPREP_DEVICE float Get(bool bf16) const { return __uint_as_float(bits_ << (bf16 ? 16 : 0)); }
 
  private:
-  uint32_t bits_;
+  uint32_t bits_ = 0;
 };
 
 // The angles of four pairs.
@@ -117,9 +139,7 @@ struct Chunk {
   }
 
   ATTNPREP_DEVICE uint2 ToE4m3() const {
-    const auto pair = [&](int i) -> uint32_t {
-      return __nv_cvt_float2_to_fp8x2({v[i], v[i + 1]}, __NV_SATFINITE, __NV_E4M3);
-    };
+    const auto pair = [&](int i) { return PackE4m3(v[i], v[i + 1]); };
     return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
   }
 

@@ -1,48 +1,38 @@
 // The compressor of ratio 128.
 //
 // A whole group is 512 KB, which one SM takes ten microseconds to read. So a cluster of eight
-// blocks pools it, 64 channels each, and hands the row to its first block through shared memory. In
-// the online form a short run of members, as in decoding, takes one block instead.
+// blocks pools it, 64 channels each, and they exchange only their sums of squares. In the online
+// form a short run of members, as in decoding, takes one block instead.
 #ifndef ATTNPREP_KERNELS_CUDA_COMPRESS128_CUH_
 #define ATTNPREP_KERNELS_CUDA_COMPRESS128_CUH_
 
-#include "kernels/cuda/groups.cuh"
+#include "kernels/cuda/cluster.cuh"
+#include "kernels/cuda/pooling.cuh"
 
 namespace attnprep::kernels::cuda {
 
-ATTNPREP_DEVICE void SyncCluster() {
-  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" : : : "memory");
-}
-
-// The same, where nothing was written for the others to read.
-ATTNPREP_DEVICE void MeetCluster() {
-  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" : : : "memory");
-}
-
-// The same shared variable in the cluster's first block.
-template <typename T>
-ATTNPREP_DEVICE T* InFirstBlock(T* shared) {
-  T* mapped;
-  asm("mapa.u64 %0, %1, 0;" : "=l"(mapped) : "l"(shared));
-  return mapped;
-}
-
+// A thread has kInFlight batches of four members in registers. With one, the clusters of 8,192
+// tokens fit on the GPU at once.
+template <int kInFlight>
 struct Compress128Task : Task<Compress> {
-  static constexpr int kBlocksPerSm = 5;  // The clusters of 8,192 tokens fit at once.
+  static constexpr int kRegisters = kInFlight > 1 ? 64 : 48;
+  static constexpr int kThreads = kCompressorThreads;
+  static constexpr int kWarps = kThreads / kWarpLanes;
+  static constexpr bool kAwaitsItself = true;
+  static constexpr bool kWorksAhead = true;
   static constexpr int kRatio = 128;
-  static constexpr int kClusterBlocks = 8;
-  static constexpr int kChannels = kKvWidth / kClusterBlocks;  // Of a block.
-  static constexpr int kTeamLanes = kChannels / 4;             // A team takes as many members.
-  static constexpr int kTeams = kBlockThreads / kTeamLanes;
+  static constexpr int kBatch = 4;
+  static constexpr int kWarpMembers = kRatio / kWarps;
+  static constexpr int kRowBytes = 2 * kKvWidth * sizeof(float);  // Of kv_score.
   // Up to this many members are added one by one, so drafts give the same bits as single steps.
   static constexpr int kShortRun = kWarpLanes;
-  static_assert(kShortRun > kMaxRollbackTokens && kBlockThreads == kRatio);
+  static_assert(kShortRun > kMaxRollbackTokens);
+  static_assert(kClusterBlocks == KvEmitter::kParts);
   // About one block on each SM: enough if every sequence of a decode batch ends a group at once.
   static constexpr int kDecodeClusters = 15;
 
   int32_t clusters = 0;
-  int32_t short_workers = 0;
-
+  Workers short_runs;
   RowSaver saver;
 
   static bool Takes(const Params& p) { return p.groups.ratio == kRatio; }
@@ -51,61 +41,74 @@ struct Compress128Task : Task<Compress> {
   explicit Compress128Task(const Params& params) : Task{.p = params} {
     const Groups& groups = p.groups;
     if (groups.online()) {
-      short_workers = Workers(groups.tokens, kDecodeWorkers, kWarpLanes);
+      short_runs = Workers::InTurns(groups.tokens);
     } else {
-      saver = RowSaver(groups, Workers(groups.tokens, kDecodeWorkers, kWarpLanes));
+      saver = RowSaver(groups);
     }
     if (!groups.online() || groups.tokens > kShortRun) {
-      clusters = Workers(groups.tokens, groups.online() ? 3 : kDecodeClusters, kRatio);
+      // Cluster c looks at the tokens c, c + clusters, and so on. An odd number spreads the ends of
+      // groups evenly, both in a prefill and in a decode batch, where they can be adjacent.
+      const int32_t at_least = std::min(groups.tokens, groups.online() ? 3 : kDecodeClusters);
+      clusters = std::max<int32_t>(at_least, CeilDiv(groups.tokens, kRatio)) | 1;
       cluster = kClusterBlocks;
     }
-    blocks = clusters * kClusterBlocks + short_workers + saver.blocks();
+    blocks =
+        clusters * kClusterBlocks + short_runs.count() + BlocksOfWarps(saver.warps(), kThreads);
     scouts = ScoutsFor(groups.tokens);
+  }
+
+  ATTNPREP_HD void Describe(Form& form) {
+    DescribeGroups(p.groups, kRatio, false, form);
+    form.Encodes(p.pages.encoding, PageFormat::kKv584);
+    form.Fp32(p.rope);
+    short_runs.OneTokenEach(form);
+    saver.OneTokenEach(form);
   }
 
   ATTNPREP_DEVICE void Scout(int32_t t) const {
     const Token token = PeekToken(p.groups, t);
     if (!IsPosition(token.position)) return;
     if (EndsGroup(token)) PrefetchForEmit(p, token);
-    if (!p.groups.online()) return;
-    PrefetchLines(p.Ape(p.groups.PlaceInGroup(token)), kKvWidth * sizeof(float));
-    if (p.groups.PlaceInGroup(token) > 0) PrefetchSaved(p.groups, token, 1);
+    if (p.groups.online()) {
+      PrefetchLines(Ape(p.groups.PlaceInGroup(token)), kKvWidth * sizeof(float));
+      if (p.groups.PlaceInGroup(token) > 0) PrefetchSaved(p.groups, token, 1);
+    } else if (EndsGroup(token)) {
+      PrefetchBulk(Ape(Lane() * 4), 4 * kKvWidth * sizeof(float));
+      PrefetchSaved(p.groups, token, kRatio - 1);
+    }
   }
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    if (block < clusters * kClusterBlocks) {
-      return RunCluster(context, block / kClusterBlocks, block % kClusterBlocks);
-    }
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+    if (block < clusters * kClusterBlocks) return RunCluster(context, block);
     block -= clusters * kClusterBlocks;
-    if (!p.groups.online()) return saver.Run(p, context, block);
-    const auto wanted = [&](const Token& token) {
-      return p.groups.HasBadPosition(token) || (HasWork(token) && !IsLong(token));
+    if (!p.groups.online()) return saver.Run(p, context, GridWarp(block));
+    const auto wanted = [&](int32_t t) {
+      const Token token = p.groups.At(t);
+      return p.groups.HasBadPosition(token) || HasWork(token);
     };
-    ForEachToken(p.groups, block, short_workers, wanted,
-                 [&](const Token& token) { PoolShort(token, context); });
+    short_runs.ForEach(block, wanted, [&](int32_t t) { PoolShort(t, context); });
   }
 
  private:
+  ATTNPREP_DEVICE const float* Ape(int member) const { return p.ape + member * kKvWidth; }
   ATTNPREP_DEVICE bool HasWork(const Token& token) const {
     return p.groups.Emits(token) | p.groups.Saves(token);
   }
   ATTNPREP_DEVICE bool IsLong(const Token& token) const {
-    return p.groups.PlaceInGroup(token) >= kShortRun && p.groups.InStep(token, -kShortRun);
+    return p.groups.InStep(token, -kShortRun) & (p.groups.PlaceInGroup(token) >= kShortRun);
   }
   ATTNPREP_DEVICE bool EndsGroup(const Token& token) const {
     return p.groups.PlaceInGroup(token) == kRatio - 1;
   }
 
-  ATTNPREP_DEVICE static float4* Pooled() {
-    __shared__ float4 pooled[kKvWidth / 4];
-    return pooled;
-  }
-
-  // The online state before the token's last `fresh` members, or null.
-  ATTNPREP_DEVICE const float* Earlier(const Token& token, int fresh, const Context& context,
-                                       bool reporter) const {
-    return fresh <= p.groups.PlaceInGroup(token) ? p.groups.Saved(token, fresh, context, reporter)
-                                                 : nullptr;
+  // The online state before the token's last `fresh` members.
+  ATTNPREP_DEVICE Pooling2 Earlier(const Token& token, int fresh, int column,
+                                   const Context& context) const {
+    const float* state = fresh <= p.groups.PlaceInGroup(token)
+                             ? p.groups.Saved(token, fresh, context, column == 0)
+                             : nullptr;
+    return Pooling2::Load(state ? state + column : nullptr);
   }
 
   ATTNPREP_DEVICE float* StateOf(const Token& token, const Context& context, bool reporter) const {
@@ -113,125 +116,159 @@ struct Compress128Task : Task<Compress> {
     return reinterpret_cast<float*>(p.groups.state.ForWrite(slot, context, reporter).values);
   }
 
-  ATTNPREP_DEVICE void PoolShort(const Token& token, const Context& context) const {
-    if (!IsPosition(token.position)) {
-      if (threadIdx.x == 0) context.Count(Fault::kPosition);
+  ATTNPREP_DEVICE Output OutputOf(const Token& token, const Context& context, bool reporter) const {
+    const int64_t slot = EndsGroup(token) ? p.groups.slots.Or(token.t, kNone) : kNone;
+    return Output::Of(p, token, slot, context, reporter);
+  }
+
+  ATTNPREP_DEVICE void PoolShort(int32_t t, const Context& context) const {
+    const int column = 2 * threadIdx.x;
+    AwaitEarlierKernels(t);
+    const auto input = [&](int back) {
+      const float* row = p.kv_score.At<float>(t - back) + column;
+      return Pooling2::Member{ReadOnce<float2>(row), ReadOnce<float2>(row + kKvWidth)};
+    };
+    const Pooling2::Member own = input(0);
+    const Token token = p.groups.At(t);
+    const int place = p.groups.PlaceInGroup(token);
+    const uint32_t missing =
+        __ballot_sync(kAllLanes, !p.groups.InStep(token, -Lane()) | (Lane() > place));
+    if (IsLong(token) | !HasWork(token)) {
+      if (column == 0 && p.groups.HasBadPosition(token)) context.Count(Fault::kPosition);
       return;
     }
-    const int place = p.groups.PlaceInGroup(token), column = 4 * threadIdx.x;
-    if (EndsGroup(token) && Warp() == 0) PrefetchForEmit(p, token);
-    const uint32_t missing =
-        __ballot_sync(kAllLanes, Lane() > place || !p.groups.InStep(token, -Lane()));
     const int fresh = missing ? __ffs(missing) - 1 : kShortRun;
-    const auto member = [&](int back) {
-      const float* row = p.kv_score.At<float>(token.t - back) + column;
-      return Pooling4::Member{Read<float4>(row), Read<float4>(row + kKvWidth),
-                              Read<float4>(p.Ape(place - back) + column)};
-    };
-    const Pooling4::Member own = member(0);
+    const auto ape = [&](int back) { return Read<float2>(Ape(place - back) + column); };
+    const float2 own_ape = ape(0);
+    Pooling2 pool = Earlier(token, fresh, column, context);
     float* state = EndsGroup(token) ? nullptr : StateOf(token, context, column == 0);
-    const float* earlier = Earlier(token, fresh, context, column == 0);
-    Pooling4 pool = earlier ? Pooling4::Load(earlier + column) : Pooling4::Empty();
 #pragma unroll 4
-    for (int back = fresh - 1; back > 0; --back) pool.Add<1>({member(back)});
-    pool.Add<1>({own});
+    for (int back = fresh - 1; back > 0; --back) {
+      const Pooling2::Member member = input(back);
+      pool.Add<1>({{member.value, member.score, ape(back)}});
+    }
+    pool.Add<1>({{own.value, own.score, own_ape}});
     if (state) pool.Save(state + column);
     if (!EndsGroup(token)) return;
-    __syncthreads();  // The row before has been read.
-    Pooled()[threadIdx.x] = pool.Mean();
+
+    __shared__ alignas(16) float squares[kWarps];
+    const KvEmitter emitter(p, OutputOf(token, context, column == 0), UniformWarp());
+    const float of_part = KvEmitter::SquaresOfPart(pool.Mean());
+    __syncthreads();  // Those of the row before have been read.
+    if (Lane() == 0) squares[Warp()] = of_part;
     __syncthreads();
-    if (UniformWarp() == 0) Emitter<kKvWidth>(p, token, context).Emit(&Pooled()->x, context);
+    emitter.Emit(pool.Mean(), squares, context);
   }
 
-  // Only the first block decides which tokens to take. Were a client to change them meanwhile,
-  // blocks that each decided could disagree, and one would touch the memory of another that had
-  // left.
-  ATTNPREP_DEVICE void RunCluster(const Context& context, int32_t worker, int rank) const {
-    __shared__ uint32_t chosen[kBlockWarps];
-    __shared__ Token looked_at[kBlockThreads];
+  // This block's share of what finding and pooling the groups reads besides the rows.
+  ATTNPREP_DEVICE void PrefetchShare(uint32_t block, int warp) const {
     const Groups& groups = p.groups;
-    for (int32_t first = worker; first < groups.tokens; first += clusters * kBlockThreads) {
-      if (rank == 0) {
-        const int32_t t = first + threadIdx.x * clusters;
-        const Token token = looked_at[threadIdx.x] = t < groups.tokens ? groups.At(t) : Token{};
-        const bool wanted = t < groups.tokens && (groups.online() ? IsLong(token) && HasWork(token)
-                                                                  : groups.Emits(token));
-        const uint32_t lanes = __ballot_sync(kAllLanes, wanted);
-        if (Lane() == 0) chosen[Warp()] = lanes;
-      }
-      SyncCluster();
-      const uint32_t mine = InFirstBlock(chosen)[Lane() % kBlockWarps];
-      if (!__any_sync(kAllLanes, mine)) MeetCluster();  // All have read it, as after PoolLong.
-      for (int warp = 0; warp < kBlockWarps; ++warp) {
-        for (uint32_t lanes = __shfl_sync(kAllLanes, mine, warp); lanes != 0; lanes &= lanes - 1) {
-          const Token token = InFirstBlock(looked_at)[warp * kWarpLanes + __ffs(lanes) - 1];
-          PoolLong(token, rank, context);
-        }
+    if (const int32_t t = block * kWarpMembers; warp == 0 && t < groups.tokens) {
+      Prefetch(&groups.positions[t]);
+      Prefetch(&groups.requests[t]);
+      if (t < groups.slots.size) Prefetch(&groups.slots[t]);
+    }
+    if (warp == 1 && block < kRatio) PrefetchLines(Ape(block), kKvWidth * sizeof(float));
+  }
+
+  // Each token is judged by one block alone. Were a client to change it meanwhile, blocks that each
+  // judged it could disagree on the number of rounds. Each warp then pools 16 members of a chosen
+  // token's group, and the first merges their results.
+  ATTNPREP_DEVICE void RunCluster(const Context& context, uint32_t block) const {
+    __shared__ Pooling2 of_warp[kWarps][kWarpLanes];
+    const Groups& groups = p.groups;
+    const int32_t cluster_number = block / kClusterBlocks, rank = block % kClusterBlocks;
+    int32_t warp = UniformWarp();
+    int32_t judged = Min(TokenOf(cluster_number, rank, Lane()), groups.tokens);
+    ClusterExchange exchange;
+    if (groups.tokens > kFewTokens) PrefetchShare(block, warp);  // There are no scouts.
+
+    AwaitEarlierKernels(judged, warp);
+    if (warp == 0) {
+      const Token token = groups.At(Min(judged, groups.tokens - 1));
+      const bool wanted = groups.online() ? IsLong(token) && HasWork(token) : groups.Emits(token);
+      exchange.Give(rank, __ballot_sync(kAllLanes, wanted && judged < groups.tokens));
+    } else if (warp == 1 && groups.tokens > kDecodeTokens) {
+      // A prefill reads every row, so some can arrive while the groups are being found. More would
+      // delay the finding.
+      constexpr int kEarlyRows = 4;
+      const int32_t row = block * kWarpMembers + Lane();
+      if (Lane() < kEarlyRows && row < groups.tokens) PrefetchBulk(p.kv_score.At(row), kRowBytes);
+    }
+
+    const uint32_t verdicts = exchange.Get()[Lane() % kClusterBlocks];
+    uint32_t judges = __ballot_sync(kAllLanes, verdicts != 0 && Lane() < kClusterBlocks);
+    for (; judges != 0; judges &= judges - 1) {
+      const int judge = __ffs(judges) - 1;
+      for (uint32_t lanes = __shfl_sync(kAllLanes, verdicts, judge); lanes != 0;
+           lanes &= lanes - 1) {
+        const int32_t t = TokenOf(cluster_number, judge, __ffs(lanes) - 1);
+        const Token token = groups.At(t);
+        const float* row = MemberOf(token, warp, context, rank == 0);
+        of_warp[warp][Lane()] = Pool(token, row, rank, warp);
+        const int fresh = __syncthreads_count(row && Lane() < kWarpMembers);
+        if (warp == 0) Finish(token, rank, fresh, of_warp, exchange, context);
+        __syncthreads();
       }
     }
   }
 
-  ATTNPREP_DEVICE void PoolLong(const Token& token, int rank, const Context& context) const {
-    __shared__ Pooling4 of_team[kTeams][kTeamLanes];
-    const bool online = p.groups.online(),
-               finishes = rank == 0 && UniformWarp() == kBlockWarps - 1 && EndsGroup(token);
-    const int team = threadIdx.x / kTeamLanes, lane = threadIdx.x % kTeamLanes;
-    const int column = rank * kChannels + 4 * lane;
-    if (finishes) PrefetchForEmit(p, token);
+  // The token that a lane of the block with rank `judge` looks at.
+  ATTNPREP_DEVICE int32_t TokenOf(int32_t cluster_number, int judge, int lane) const {
+    return cluster_number + (lane * kClusterBlocks + judge) * clusters;
+  }
 
-    // Thread j finds member j, which its own team will read.
-    const int back = p.groups.PlaceInGroup(token) - threadIdx.x;
-    const float* mine = nullptr;
-    if (!online) {
-      mine = p.Member(token, back, context, rank == 0);
-    } else if (back >= 0 && p.groups.InStep(token, -back)) {
-      mine = p.kv_score.At<float>(token.t - back);
-    }
-    constexpr int kBatch = 4;
+  // Lane j finds the row of the warp's member j, or null. The online form has only those in this
+  // step.
+  ATTNPREP_DEVICE const float* MemberOf(const Token& token, int warp, const Context& context,
+                                        bool reporter) const {
+    const int member = warp * kWarpMembers + Lane() % kWarpMembers;
+    if (!p.groups.online())
+      return p.Member(token, kRatio - 1 - member, context, reporter && Lane() < kWarpMembers);
+    const int back = p.groups.PlaceInGroup(token) - member;
+    return back >= 0 && p.groups.InStep(token, -back) ? p.kv_score.At<float>(token.t - back)
+                                                      : nullptr;
+  }
+
+  ATTNPREP_DEVICE Pooling2 Pool(const Token& token, const float* row, int rank, int warp) const {
+    const int origin = rank * KvEmitter::kChannels, column = origin + 2 * Lane();
+    row = OrNoMember<kKvWidth>(row);
     // A few groups are bound by latency, and many would only queue behind their own prefetches.
-    if (mine && lane >= kBatch && p.groups.tokens <= kDecodeWorkers) {
-      for (int i = 0; i < kChannels; i += kChannels / 2) {
-        Prefetch(mine + rank * kChannels + i);
-        Prefetch(mine + rank * kChannels + i + kKvWidth);
-        Prefetch(p.Ape(threadIdx.x) + rank * kChannels + i);
-      }
+    if (Lane() % kWarpMembers >= 2 * kBatch && p.groups.tokens <= kDecodeTokens) {
+      const int line = origin + Lane() / kWarpMembers * kWarpLanes;
+      Prefetch(row + line);
+      Prefetch(row + line + kKvWidth);
     }
-    Pooling4 pool = Pooling4::Empty();
-#pragma unroll 1
-    for (int first = 0; first < kTeamLanes; first += kBatch) {
-      Pooling4::Member members[kBatch];
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        members[j].Load(FromLane(mine, first + j, kTeamLanes), column, kKvWidth);
-        members[j].ape = Read<float4>(p.Ape(team * kTeamLanes + first + j) + column);
-      }
-      pool.Add(members);
+    if (warp == 0 && p.groups.tokens > kFewTokens) PrefetchForEmit(p, token);
+    Pooling2 pool = Pooling2::Empty();
+#pragma unroll kInFlight
+    for (int lane = 0; lane < kWarpMembers; lane += kBatch) {
+      pool.LoadAndAdd<kBatch, kKvWidth>(
+          [&](int j) { return FromLane(row, lane + j) + column; },
+          [&](int j) { return Ape(warp * kWarpMembers + lane) + column + j * kKvWidth; });
     }
-    of_team[team][lane] = pool;
-    const int fresh = __syncthreads_count(mine != nullptr);
+    return pool;
+  }
 
-    if (threadIdx.x < kChannels) {
-      const int channel = rank * kChannels + threadIdx.x;
-      const float* earlier = online ? Earlier(token, fresh, context, channel == 0) : nullptr;
-      Pooling all = earlier ? Pooling::Load(earlier + channel) : Pooling::Empty(), parts[kTeams];
+  ATTNPREP_DEVICE void Finish(const Token& token, int rank, int fresh,
+                              const Pooling2 (&of_warp)[kWarps][kWarpLanes],
+                              ClusterExchange& exchange, const Context& context) const {
+    const bool online = p.groups.online();
+    const KvEmitter emitter(p, OutputOf(token, context, rank == 0 && Lane() == 0), rank);
+    const int column = emitter.column();
+    Pooling2 all = online ? Earlier(token, fresh, column, context) : Pooling2::Empty();
+    Pooling xs[kWarps], ys[kWarps];
 #pragma unroll
-      for (int i = 0; i < kTeams; ++i)
-        parts[i] = of_team[i][threadIdx.x / 4].channels[threadIdx.x % 4];
-      all.Merge(parts);
-      if (EndsGroup(token)) {
-        InFirstBlock(&Pooled()->x)[channel] = all.Mean();
-      } else if (float* state = online ? StateOf(token, context, channel == 0) : nullptr) {
-        all.Save(state + channel);
-      }
+    for (int i = 0; i < kWarps; ++i) {
+      xs[i] = of_warp[i][Lane()].x;
+      ys[i] = of_warp[i][Lane()].y;
     }
-    if (finishes) {
-      const Emitter<kKvWidth> emitter(p, token, context);
-      SyncCluster();
-      emitter.Emit(&Pooled()->x, context);
-    } else {
-      SyncCluster();
-    }
-    MeetCluster();
+    all.x.Merge(xs);
+    all.y.Merge(ys);
+    exchange.Give(rank, Bits(KvEmitter::SquaresOfPart(all.Mean())));
+    emitter.Emit(all.Mean(), reinterpret_cast<const float*>(exchange.Get()), context);
+    if (!online || EndsGroup(token)) return;
+    if (float* state = StateOf(token, context, column == 0)) all.Save(state + column);
   }
 };
 

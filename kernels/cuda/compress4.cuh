@@ -1,175 +1,122 @@
-// The compressors of ratio 4. In a decode step emitting and saving have blocks of their own, so
-// that it waits for the longer of the two and not for their sum. A prefill saves few rows, so there
-// the same blocks do both, and all of them are on the GPU at once.
+// The compressors of ratio 4. Saving and emitting have warps of their own, so that a decode step
+// waits for the longer of the two and not for their sum.
 #ifndef ATTNPREP_KERNELS_CUDA_COMPRESS4_CUH_
 #define ATTNPREP_KERNELS_CUDA_COMPRESS4_CUH_
 
-#include "kernels/cuda/groups.cuh"
-#include "kernels/cuda/indexer.cuh"
+#include "kernels/cuda/pooling.cuh"
 
 namespace attnprep::kernels::cuda {
 
-// A thread pools four channels of all eight members, so a row takes a block, or a warp at width
-// 128.
+// A KV row takes a block, and an index row a warp.
 template <int kWidth>
 struct Compress4Task : Task<Compress> {
-  static constexpr int kBlocksPerSm = 4;  // All members are in registers at once.
-  static constexpr int kRowThreads = kWidth / 4;
-  static constexpr int kRowWarps = kRowThreads / kWarpLanes;
-  static constexpr int kRowsPerBlock = kBlockThreads / kRowThreads;
-  static constexpr int kMembers = 8;
+  static constexpr int kThreads = kCompressorThreads;
+  static constexpr bool kAwaitsItself = true;
+  static constexpr bool kWorksAhead = true;
+  static constexpr int kRegisters = kWidth == kKvWidth ? 64 : 80;
+  static constexpr int kRatio = 4;
+  static constexpr int kRowWarps = kWidth == kKvWidth ? KvEmitter::kParts : 1;
+  static constexpr int kMembers = 2 * kRatio;
 
-  int32_t workers = 0;
-
-  uint32_t emit_blocks = 0;
-  uint32_t first_saver = 0;  // Among the blocks.
+  Workers workers;
   RowSaver saver;
+  uint32_t saver_blocks = 0;
 
-  static bool Takes(const Params& p) { return p.groups.ratio == 4 && p.pages.width == kWidth; }
+  static bool Takes(const Params& p) { return p.groups.ratio == kRatio && p.pages.width == kWidth; }
 
   Compress4Task() = default;
   explicit Compress4Task(const Params& params)
       : Task{.p = params},
-        workers(Workers(p.groups.tokens, kDecodeWorkers, kRowWarps * p.groups.ratio)),
-        emit_blocks(CeilDiv(workers, kRowsPerBlock)),
-        first_saver(p.groups.tokens <= kDecodeWorkers ? emit_blocks : 0),
-        saver(p.groups, workers) {
-    blocks = first_saver + saver.blocks();
+        workers(Workers::InRuns(p.groups.tokens, kRatio)),
+        saver(p.groups),
+        saver_blocks(BlocksOfWarps(saver.warps(), kThreads)) {
+    blocks = saver_blocks + BlocksOfWarps(workers.count() * kRowWarps, kThreads);
     scouts = ScoutsFor(p.groups.tokens);
+  }
+
+  ATTNPREP_HD void Describe(Form& form) {
+    DescribeGroups(p.groups, kRatio, true, form);
+    form.Encodes(p.pages.encoding, kWidth == kKvWidth ? PageFormat::kKv584 : PageFormat::kIndexFp8);
+    form.Fp32(p.rope);
+    workers.OneTokenEach(form);
+    saver.OneTokenEach(form);
   }
 
   ATTNPREP_DEVICE void Scout(int32_t t) const {
     if (t == 0) PrefetchLines(p.ape, kMembers * kWidth * sizeof(float));
     const Token token = PeekToken(p.groups, t);
-    if (!IsPosition(token.position) || p.groups.PlaceInGroup(token) != 3) return;
+    if (!IsPosition(token.position) || p.groups.PlaceInGroup(token) != kRatio - 1) return;
     PrefetchForEmit(p, token);
     PrefetchSaved(p.groups, token, kMembers - 1);
   }
 
-  // Finishing a row takes one warp as long as pooling it takes all. So the warps pool as many rows
-  // as they are, without a barrier, and then each finishes one.
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    if (block >= first_saver) saver.Run(p, context, block - first_saver);
-    if (block >= emit_blocks) return;
-    __shared__ float4 pooled[kBlockWarps][kRowThreads];
-    const int warp = UniformWarp(), turn = warp % kRowWarps;
-    int rows = 0;
-    Token own;
-    const auto finish = [&] {
-      if (turn < rows) {
-        const Emitter<kWidth> emitter(p, own, context);
-        SyncRow();
-        emitter.Emit(&pooled[warp][0].x, context);
-      } else {
-        SyncRow();
-      }
-    };
-    const auto pool = [&](const Token& token) {
-      if (rows == kRowWarps) {
-        finish();
-        SyncRow();
-        rows = 0;
-      }
-      if (rows == turn) PrefetchForEmit(p, own = token);
-      pooled[warp - turn + rows++][threadIdx.x % kRowThreads] = Pool(token, context, turn == 0);
-    };
-    ForEachToken(
-        p.groups, block * kRowsPerBlock + warp / kRowWarps, workers,
-        [&](const Token& token) { return p.groups.Emits(token); }, pool);
-    if (rows > 0) finish();
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+    if (block < saver_blocks) return saver.Run(p, context, GridWarp(block));
+    const int32_t warp = GridWarp(block - saver_blocks), worker = warp / kRowWarps;
+    workers.ForEach(
+        worker, [&](int32_t t) { return p.groups.Emits(p.groups.At(t)); },
+        [&](int32_t t) { Emit(t, warp % kRowWarps, context); });
   }
 
  private:
-  ATTNPREP_DEVICE static void SyncRow() { kRowWarps > 1 ? __barrier_sync(0) : __syncwarp(); }
+  struct Plan {
+    int32_t emits;
+    const float* row;  // Of member j, in lane j.
+    Output output;
+  };
 
-  ATTNPREP_DEVICE float4 Pool(const Token& token, const Context& context, bool reporter) const {
-    const int column = 4 * (threadIdx.x % kRowThreads);
-    Pooling4::Member members[kMembers];
-#pragma unroll
-    for (int j = 0; j < kMembers; ++j) members[j].ape = Read<float4>(p.Ape(j) + column);
-    const float* mine =
-        Lane() < kMembers ? p.Member(token, kMembers - 1 - Lane(), context, reporter) : nullptr;
-#pragma unroll
-    for (int j = 0; j < kMembers; ++j)
-      members[j].Load(FromLane(mine, j), j / 4 * kWidth + column, 2 * kWidth);
-    Pooling4 pool = Pooling4::Empty();
-    pool.Add(members);
-    return pool.Mean();
-  }
-};
-
-// One warp for each row; each quarter of it holds one member.
-struct PoolIndexKeysTask : Task<PoolIndexKeys> {
-  static constexpr int kBlocksPerSm = 4;
-
-  int32_t emit_workers = 0;
-  int32_t save_workers = 0;
-
-  PoolIndexKeysTask() = default;
-  explicit PoolIndexKeysTask(const Params& params)
-      : Task{.p = params},
-        emit_workers(Workers(p.groups.tokens, kDecodeWorkers, p.groups.ratio)),
-        save_workers(Workers(p.groups.tokens, kDecodeWorkers, kWarpLanes)) {
-    blocks = BlocksOfWarps(emit_workers + save_workers);
-    scouts = ScoutsFor(p.groups.tokens);
+  template <typename In>
+  ATTNPREP_DEVICE Plan PlanFor(int32_t t, bool reporter, const In& in) const {
+    const Token token = p.groups.At(t, in);
+    const int64_t slot = p.groups.slots.Or(t, kNone, in);
+    const bool emits = p.groups.Emits(token, slot);
+    const int member = Lane() % kMembers;
+    const float* row =
+        p.Member(token, kMembers - 1 - member, in, reporter & (Lane() < kMembers), emits);
+    Plan plan = {emits, OrNoMember<2 * kWidth>(row) + member / kRatio * kWidth,
+                 Output::Of(p, token, emits ? slot : kNone, in, reporter & (Lane() == 0))};
+    in.Ready(plan.emits, plan.row, plan.output.to.values, plan.output.to.scales,
+             plan.output.position);
+    return plan;
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
-    const Token token = PeekToken(p.groups, t);
-    if (IsPosition(token.position) && p.groups.PlaceInGroup(token) == 3)
-      PrefetchSaved(p.groups, token, 3);
+  // Of two channels.
+  ATTNPREP_DEVICE float2 Pool(const Plan& plan, int column) const {
+    if (!plan.emits) return {};
+    Pooling2 pooling = Pooling2::Empty();
+    pooling.LoadAndAdd<kMembers, 2 * kWidth>(
+        [&](int j) { return FromLane(plan.row, j) + column; },
+        [&](int j) { return p.ape + column + p.ApeRow(j) * kWidth; });
+    return pooling.Mean();
   }
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const int32_t worker = GridWarp(block);
-    const KeyNorm norm(p.norm);
-    if (worker < emit_workers) {
-      return ForEachToken(
-          p.groups, worker, emit_workers, [&](const Token& token) { return p.groups.Emits(token); },
-          [&](const Token& token) { Pool(token, norm, context); });
+  template <typename In>
+  ATTNPREP_DEVICE void Emit(int32_t t, int part, const In& context) const {
+    const auto make_plan = [&](const auto& in) { return PlanFor(t, part == 0, in); };
+    if constexpr (kWidth == kKvWidth) {
+      __shared__ alignas(16) float squares[kRatio][kRowWarps];
+      const auto [plan, loaded] =
+          PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
+            const KvEmitter emitter(p, plan.output, part);
+            return std::pair(emitter, Pool(plan, emitter.column()));
+          });
+      if (!plan.emits) return;
+      const auto& [emitter, pooled] = loaded;
+      const float of_part = KvEmitter::SquaresOfPart(pooled);
+      if (Lane() == 0) squares[t % kRatio][part] = of_part;
+      __barrier_sync(0);
+      emitter.Emit(pooled, squares[t % kRatio], context);
+    } else {
+      const auto [plan, loaded] =
+          PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
+            const IndexEmitter emitter(p, plan.output);
+            return std::pair(emitter, Pool(plan, Quad::Column()));
+          });
+      if (!plan.emits) return;
+      const auto& [emitter, low] = loaded;
+      emitter.Emit(Quad::Of(low, Pool(plan, Quad::Column() + 2)), context);
     }
-    ForEachSaved(p.groups, worker - emit_workers, save_workers, context, Lane() == 0,
-                 [&](const Token& token, float* to) {
-                   const auto key = IndexRow::Packed::Load(p.k.At(token.t)),
-                              gate = IndexRow::Packed::Load(p.gate.At(token.t));
-                   const IndexRow normalized = norm.Apply(key).Unpack();
-                   if (IndexRow::InWarp() == 0) normalized.StoreFp32(to);
-                   if (IndexRow::InWarp() == 1) gate.Unpack().StoreFp32(to + kIndexWidth);
-                 });
-  }
-
- private:
-  template <typename Combine>
-  ATTNPREP_DEVICE static float OverMembers(float x, Combine combine) {
-    x = combine(x, __shfl_xor_sync(kAllLanes, x, IndexRow::kLanes));
-    return combine(x, __shfl_xor_sync(kAllLanes, x, 2 * IndexRow::kLanes));
-  }
-
-  ATTNPREP_DEVICE void Pool(const Token& token, const KeyNorm& norm, const Context& context) const {
-    const int member = IndexRow::InWarp(), back = IndexRow::kPerWarp - 1 - member;
-    const IndexRow ape = IndexRow::LoadFp32(p.ape + member * kIndexWidth);
-    const bool fresh = p.groups.InStep(token, -back);
-    const auto key = IndexRow::Packed::Load(p.k.At(token.t - back), fresh);
-    const auto gate = IndexRow::Packed::Load(p.gate.At(token.t - back), fresh);
-    const float* saved =
-        fresh ? nullptr : p.groups.Saved(token, back, context, IndexRow::Place() == 0);
-    IndexRow row = norm.Apply(key).Unpack(), scores = gate.Unpack();
-    if (saved) {
-      row = IndexRow::LoadFp32(saved);
-      scores = IndexRow::LoadFp32(saved + kIndexWidth);
-    }
-
-    const auto add = [](float a, float b) { return a + b; };
-    IndexRow::Each([&](int i) {
-      const float score = fresh || saved ? scores.at(i) + ape.at(i) : -INFINITY;
-      const float weight =
-          Pooling::Exp(score - OverMembers(score, [](float a, float b) { return fmaxf(a, b); }));
-      row.at(i) = Pooling{0, OverMembers(weight, add), OverMembers(weight * row.at(i), add)}.Mean();
-    });
-    const RowAddress to = p.pages.ForWrite(p.groups.slots.Or(token.t, kNone), context, Lane() == 0);
-    const bool finite =
-        StoreIndex(row.Pack(), p.pages.encoding, to, member == 0 && to.values).finite;
-    if (!finite && to.values && Lane() == 0) context.Count(Fault::kNonFinite);
   }
 };
 

@@ -7,11 +7,6 @@
 
 namespace attnprep::kernels::cuda {
 
-template <int kGroup>
-ATTNPREP_DEVICE Scale GroupScale(const Chunk& chunk, ScaleRule rule) {
-  return Scale::ForE4m3(rule, MaxOver<kGroup / kChunk>(chunk.Amax()));
-}
-
 template <Half kHalf>
 ATTNPREP_DEVICE void StoreKv584(KvRow row, ScaleRule rule, RowAddress to) {
   row.Round<kHalf>();
@@ -19,7 +14,8 @@ ATTNPREP_DEVICE void StoreKv584(KvRow row, ScaleRule rule, RowAddress to) {
   for (int half = 0; half < 2; ++half) {
     const Chunk& chunk = row.halves[half];
     const int column = KvRow::Column(half);
-    const Scale scale = GroupScale<Kv584::kGroup>(chunk, rule);
+    const Scale scale =
+        Scale::PowerOfTwoForE4m3(rule, MaxOver<Kv584::kGroup / kChunk>(chunk.Amax()));
     const bool quantized = column < Kv584::kQuantized;
     if (quantized) {
       Write(to.values + column, chunk.Times(scale.Inverse()).ToE4m3());
@@ -50,7 +46,8 @@ ATTNPREP_DEVICE void StoreLatent(const KvRow& row, const Chunk& rotary, const Pa
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = KvRow::Column(half);
-      const Scale scale = GroupScale<Kv656::kGroup>(row.halves[half], pages.encoding.rule);
+      const Scale scale = Scale::ForE4m3(pages.encoding.rule,
+                                         MaxOver<Kv656::kGroup / kChunk>(row.halves[half].Amax()));
       Write(to + column, row.halves[half].Over(scale).ToE4m3());
       if (column % Kv656::kGroup == 0)
         Write(to + Kv656::kScalesAt + column / Kv656::kGroup * 4, scale.value);
@@ -76,6 +73,10 @@ struct Quantized {
 ATTNPREP_DEVICE uint32_t LargerMagnitudes(uint32_t a, uint32_t b) {
   asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
+}
+
+ATTNPREP_DEVICE float AmaxOfPair(uint32_t pair) {
+  return FromBits(LargerMagnitudes(pair, pair << 16) & 0x7FFF0000);
 }
 
 // The largest magnitude of either half of the row, over each kLanes lanes.

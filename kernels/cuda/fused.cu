@@ -4,7 +4,9 @@
 
 #include "kernels/cuda/compress128.cuh"
 #include "kernels/cuda/compress4.cuh"
+#include "kernels/cuda/indexer.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/pool_index_keys.cuh"
 
 namespace attnprep::kernels::cuda {
 namespace {
@@ -22,43 +24,34 @@ bool Take(std::vector<const Op*>& ops, T& task) {
   return true;
 }
 
-// Empty if fewer than two operations fit, or if they have more than `max_blocks` blocks.
-template <typename... Tasks>
-std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, Destination to,
-                                    uint32_t max_blocks) {
-  std::vector<const Op*> rest = pending;
-  return std::apply(
-      [&](Tasks... tasks) -> std::optional<cudaError_t> {
-        if ((Take(rest, tasks) + ...) < 2 || (uint64_t{tasks.blocks} + ...) > max_blocks) return {};
-        pending = rest;
-        if (!pending.empty()) to.signal = {};
-        return LaunchTasks(to, tasks...);
-      },
-      std::tuple<Tasks...>());
-}
-
-// All blocks of a fused kernel have its hungriest task's registers, so four fit an SM.
-constexpr uint32_t kOneWave = 4 * 132;
 // Beyond this, separate launches are faster: each gets the occupancy that suits it.
 constexpr uint32_t kMaxBlocks = 8192;
 
-template <int kHeads>
-std::optional<cudaError_t> TryRatio4(std::vector<const Op*>& pending, const Destination& to,
-                                     uint32_t max_blocks) {
-  return TryFused<Compress4Task<kKvWidth>, Compress4Task<kIndexWidth>, IndexQueryTask,
-                  QNormRopeKvInsertTask<kHeads>>(pending, to, max_blocks);
+// Empty if fewer than two operations fit, or if they have more than kMaxBlocks blocks.
+template <typename... Tasks>
+std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, Destination to) {
+  std::vector<const Op*> rest = pending;
+  return std::apply(
+      [&](Tasks... tasks) -> std::optional<cudaError_t> {
+        if ((Take(rest, tasks) + ...) < 2 || (uint64_t{tasks.blocks} + ...) > kMaxBlocks) return {};
+        pending = rest;
+        if (!pending.empty()) to.signal = {};
+        return LaunchUsualOrNot(to, tasks...);
+      },
+      std::tuple<Tasks...>());
 }
 
 }  // namespace
 
 cudaError_t LaunchFused(std::vector<const Op*>& pending, const Destination& to) {
-  std::optional<cudaError_t> result = TryRatio4<2>(pending, to, kOneWave);
-  if (!result) result = TryRatio4<4>(pending, to, kMaxBlocks);
-  if (!result)
-    result = TryFused<Compress128Task, QNormRopeKvInsertTask<2>>(pending, to, kMaxBlocks);
+  using Insert = QNormRopeKvInsertTask<2, kCompressorThreads>;
+  std::optional<cudaError_t> result =
+      TryFused<Compress4Task<kKvWidth>, Compress4Task<kIndexWidth>,
+               IndexQueryTask<true, kCompressorThreads>, Insert>(pending, to);
+  if (!result) result = TryFused<Compress128Task<4>, Insert>(pending, to);
   if (!result) {
-    result = TryFused<PoolIndexKeysTask, IndexKeyInsertTask, MlaInsertTask, IndexQueryTask,
-                      PackQueryTask>(pending, to, kMaxBlocks);
+    result = TryFused<PoolIndexKeysTask, IndexKeyInsertTask<>, MlaInsertTask<true>,
+                      IndexQueryTask<true>, PackQueryTask>(pending, to);
   }
   return result.value_or(cudaSuccess);
 }

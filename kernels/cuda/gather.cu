@@ -1,35 +1,71 @@
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/row.cuh"
+#include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
 namespace {
 
-// A gather's warp takes `tile` output rows. Its lanes first find one row's slot each.
-template <typename P>
+// A gather's warp takes kTile output rows. Its lanes first find one row's slot each.
+template <typename P, int kTile>
 struct GatherTask : Task<P> {
-  int32_t tile;
+  static constexpr bool kAwaitsItself = true;
+  static constexpr bool kWorksAhead = kTile <= 16;  // Lanes must share the notes.
+  // A longer gather does not notice its first loads.
+  static constexpr int32_t kFewRows = 16384;
+  static constexpr uint32_t kScouts = 8;
 
-  GatherTask(const P& params, int32_t rows_each)
-      : Task<P>{.blocks = BlocksOfWarps(CeilDiv(params.source.rows, rows_each)), .p = params},
-        tile(rows_each) {}
+  explicit GatherTask(const P& params)
+      : Task<P>{.blocks = BlocksOfWarps(CeilDiv(params.source.rows, kTile)),
+                .scouts = params.source.rows <= kFewRows ? kScouts : 0u,
+                .p = params} {}
+
+  ATTNPREP_HD void DescribeSource(RowSource::Kind kind, Form& form) {
+    RowSource& source = this->p.source;
+    form.Is(source.kind, kind);
+    form.Dense(source.starts, source.seq_lens, source.gather_lens, source.first_rows,
+               source.requests);
+    form.Absent(source.table.slot_map);
+  }
+
+  ATTNPREP_DEVICE void Scout(int32_t scout) const {
+    const RowSource& source = this->p.source;
+    if (scout == 0) {
+      PrefetchVectors(source.starts, source.seq_lens, source.gather_lens, source.first_rows,
+                      source.requests, source.slots);
+    }
+    // The start of each request's row, if the requests are the table's first.
+    const uint32_t entries = Min<uint32_t>(source.table.width, 1024);
+    for (int32_t b = scout; b < Min<int32_t>(source.table.requests, 4 * kScouts); b += kScouts)
+      PrefetchLines(source.table.Row(b), entries * sizeof(int32_t));
+  }
 
   struct Found {
     int32_t row;
-    bool written;
+    int32_t written;
     RowAddress from;  // Null for zeros.
   };
 
-  ATTNPREP_DEVICE Found Find(const Context& context, uint32_t block) const {
+  // Returns this lane's row, and `load(that row)`. Lanes that are kTile apart have the same one.
+  template <typename In, typename Load>
+  ATTNPREP_DEVICE auto FindAndLoad(const In& context, uint32_t block, Load load) const {
     const RowSource& source = this->p.source;
-    const int32_t row = GridWarp(block) * tile + Lane();
-    const int32_t slot = Lane() < tile && row < source.rows
-                             ? source.SlotOf(row, this->p.pages, context)
-                             : RowSource::kUntouched;
-    for (int64_t b = int64_t{block} * kBlockThreads + threadIdx.x; b < source.batch;
+    const int32_t row = GridWarp(block) * kTile + Lane() % kTile;
+    const auto find = [&](const auto& in) {
+      const int32_t slot = row < source.rows ? source.SlotOf(row, this->p.pages, in, Lane() < kTile)
+                                             : RowSource::kUntouched;
+      Found found = {row, slot != RowSource::kUntouched,
+                     slot < 0 ? RowAddress{} : this->p.pages.At(slot)};
+      in.Ready(found.written, found.from.values, found.from.scales);
+      return found;
+    };
+    return PlanAndLoad<kTile, kWorksAhead ? (kTile + 1) / 2 : 0>(context, find, load);
+  }
+
+  ATTNPREP_DEVICE void CheckRequests(const Context& context, uint32_t block) const {
+    for (int64_t b = int64_t{block} * kBlockThreads + threadIdx.x; b < this->p.source.batch;
          b += int64_t{this->blocks} * kBlockThreads) {
-      source.CheckRequest(b, context);
+      this->p.source.CheckRequest(b, context);
     }
-    return {row, slot != RowSource::kUntouched, slot < 0 ? RowAddress{} : this->p.pages.At(slot)};
   }
 };
 
@@ -86,50 +122,75 @@ struct EncodedRow {
   }
 };
 
-template <PageFormat kFormat>
-struct GatherKvTask : GatherTask<GatherKv> {
-  static constexpr int kInFlight = 4;
+template <PageFormat kFormat, int kInFlight>
+struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
+  using GatherTask<GatherKv, kInFlight>::GatherTask;
 
-  explicit GatherKvTask(const Params& params) : GatherTask(params, kInFlight) {}
+  ATTNPREP_HD void Describe(Form& form) {
+    this->DescribeSource(
+        kFormat == PageFormat::kKv584 ? RowSource::Kind::kPadded : RowSource::Kind::kPacked, form);
+  }
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const Found found = Find(context, block);
-    std::byte* mine = found.written ? p.source.In(p.out, found.row) : nullptr;
-    EncodedRow<kFormat> rows[kInFlight];
+  template <typename T>
+  ATTNPREP_DEVICE static T* OfRow(T* pointer, int i) {
+    return kInFlight > 1 ? FromLane(pointer, i) : pointer;
+  }
+
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+    const GatherKv& p = this->p;
+    const auto [found, rows] = this->FindAndLoad(context, block, [&](const auto& mine) {
+      std::array<EncodedRow<kFormat>, kInFlight> loaded;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const RowAddress from = {OfRow(mine.from.values, i), OfRow(mine.from.scales, i)};
+        if (from.values) loaded[i].Load(from, p.pages.width);
+      }
+      return loaded;
+    });
+    std::byte* mine = found.written ? p.source.Place(p.out, found.row) : nullptr;
+    this->CheckRequests(context, block);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const RowAddress from = {FromLane(found.from.values, i), FromLane(found.from.scales, i)};
-      if (from.values) rows[i].Load(from, p.pages.width);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (std::byte* to = FromLane(mine, i)) rows[i].Decode(p.kv_scale, p.pages.width, to);
+      if (std::byte* to = OfRow(mine, i)) rows[i].Decode(p.kv_scale, p.pages.width, to);
     }
   }
 };
 
-// A warp takes 32 rows: each lane one row's scales, and kRowLanes lanes a row's values.
-template <int kRowLanes>
-struct GatherIndexKeysTask : GatherTask<GatherIndexKeys> {
-  explicit GatherIndexKeysTask(const Params& params) : GatherTask(params, kWarpLanes) {}
+// One lane takes a row's scales, and kRowLanes lanes its values, in kLoads rounds.
+template <int kRowLanes, int kLoads>
+struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / kRowLanes> {
+  using GatherTask<GatherIndexKeys, kLoads * kWarpLanes / kRowLanes>::GatherTask;
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const Found found = Find(context, block);
-    const uint32_t written = __ballot_sync(kAllLanes, found.written);
-    const uint32_t scales = found.from.values ? ReadOnce<uint32_t>(found.from.scales) : 0;
+  ATTNPREP_HD void Describe(Form& form) { this->DescribeSource(RowSource::Kind::kPacked, form); }
+
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+    constexpr int kTile = kLoads * kWarpLanes / kRowLanes;
+    const GatherIndexKeys& p = this->p;
     const int at = 16 * (Lane() % kRowLanes);
     const auto finder = [](int i) { return (i * kWarpLanes + Lane()) / kRowLanes; };
-    uint4 values[kRowLanes];
+    struct Keys {
+      uint32_t scales;
+      uint4 values[kLoads];
+    };
+    const auto [found, keys] = this->FindAndLoad(context, block, [&](const auto& mine) {
+      Keys loaded;
+      loaded.scales = mine.from.values ? ReadOnce<uint32_t>(mine.from.scales) : 0;
 #pragma unroll
-    for (int i = 0; i < kRowLanes; ++i) {
-      const std::byte* from = FromLane(found.from.values, finder(i));
-      values[i] = from ? ReadOnce<uint4>(from + at) : uint4{};
-    }
-    if (found.written) Write(p.scales_out.At(found.row), scales);
+      for (int i = 0; i < kLoads; ++i) {
+        const std::byte* from = FromLane(mine.from.values, finder(i));
+        loaded.values[i] = from ? ReadOnce<uint4>(from + at) : uint4{};
+      }
+      return loaded;
+    });
+    const uint32_t written = __ballot_sync(kAllLanes, found.written);
+    this->CheckRequests(context, block);
+    if (found.written && Lane() < kTile) Write(p.scales_out.At(found.row), keys.scales);
 #pragma unroll
-    for (int i = 0; i < kRowLanes; ++i) {
+    for (int i = 0; i < kLoads; ++i) {
       if (written >> finder(i) & 1)
-        Write(p.values_out.At(found.row - Lane() + finder(i)) + at, values[i]);
+        Write(p.values_out.At(found.row - Lane() % kTile + finder(i)) + at, keys.values[i]);
     }
   }
 };
@@ -162,25 +223,41 @@ struct MoveRowsTask : Task<MoveRows> {
   }
 };
 
+// Up to this many warps are on the GPU at once, with room for the next kernel's.
+constexpr int32_t kFewWarps = 2048;
+
+template <PageFormat kFormat>
+cudaError_t LaunchKv(const GatherKv& p, const Destination& to) {
+  return p.source.rows <= kFewWarps ? LaunchUsualOrNot(to, GatherKvTask<kFormat, 1>(p))
+                                    : LaunchUsualOrNot(to, GatherKvTask<kFormat, 4>(p));
+}
+
+template <int kRowLanes>
+cudaError_t LaunchIndexKeys(const GatherIndexKeys& p, const Destination& to) {
+  if (p.source.rows > 2 * kFewWarps * kWarpLanes / kRowLanes)
+    return LaunchTasks(to, GatherIndexKeysTask<kRowLanes, kRowLanes>(p));
+  return LaunchUsualOrNot(to, GatherIndexKeysTask<kRowLanes, 2>(p));
+}
+
 }  // namespace
 
 cudaError_t Launch(const GatherKv& p, const Destination& to) {
   switch (p.pages.encoding.format) {
     case PageFormat::kKv584:
-      return LaunchTasks(to, GatherKvTask<PageFormat::kKv584>(p));
+      return LaunchKv<PageFormat::kKv584>(p, to);
     case PageFormat::kKv656:
-      return LaunchTasks(to, GatherKvTask<PageFormat::kKv656>(p));
+      return LaunchKv<PageFormat::kKv656>(p, to);
     case PageFormat::kBf16:
-      return LaunchTasks(to, GatherKvTask<PageFormat::kBf16>(p));
+      return LaunchKv<PageFormat::kBf16>(p, to);
     default:
-      return LaunchTasks(to, GatherKvTask<PageFormat::kFp8>(p));
+      return LaunchKv<PageFormat::kFp8>(p, to);
   }
 }
 
 cudaError_t Launch(const GatherIndexKeys& p, const Destination& to) {
   return p.pages.encoding.format == PageFormat::kIndexFp8
-             ? LaunchTasks(to, GatherIndexKeysTask<kIndexWidth / 16>(p))
-             : LaunchTasks(to, GatherIndexKeysTask<kIndexWidth / 32>(p));
+             ? LaunchIndexKeys<kIndexWidth / 16>(p, to)
+             : LaunchIndexKeys<kIndexWidth / 32>(p, to);
 }
 
 cudaError_t Launch(const MoveRows& p, const Destination& to) {

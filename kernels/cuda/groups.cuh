@@ -1,135 +1,145 @@
-// What the compressors' tasks share: finding the tokens with work, pooling, and finishing a row.
+// What the compressors' tasks share: finding the tokens with work, and saving their rows.
 #ifndef ATTNPREP_KERNELS_CUDA_GROUPS_CUH_
 #define ATTNPREP_KERNELS_CUDA_GROUPS_CUH_
 
 #include "kernels/compress.h"
-#include "kernels/cuda/encode.cuh"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
 
 using Token = Groups::Token;
 
-// Only the device knows which tokens end a group or are saved, so worker w looks at the tokens w,
-// w + workers, and so on. An odd number of workers spreads the ends of groups evenly, both in a
-// prefill, where they are a power of two apart, and in a decode batch, where they can be adjacent.
-inline int32_t Workers(int32_t tokens, int32_t at_least, int32_t tokens_each) {
-  return tokens <= at_least ? tokens
-                            : std::max<int32_t>(at_least, CeilDiv(tokens, tokens_each)) | 1;
-}
+// Up to this many tokens may be a decode batch, in which all have work.
+inline constexpr int32_t kDecodeTokens = 512;
 
-// A decode batch gets a worker for each token.
-inline constexpr int32_t kDecodeWorkers = 512;
+// Only the device knows which tokens end a group or are saved, so each worker, a warp or a block,
+// looks at several. A decode batch gets a worker for each token.
+class Workers {
+ public:
+  Workers() = default;
 
-// Calls `work(token)` with the whole warp for each token of this worker that `wanted` picks.
-template <typename Wanted, typename Work>
-ATTNPREP_DEVICE void ForEachToken(const Groups& groups, int32_t worker, int32_t workers,
-                                  Wanted wanted, Work work) {
-  if (worker >= workers) return;
-  for (int32_t first = worker; first < groups.tokens; first += workers * kWarpLanes) {
-    const int32_t t = first + Lane() * workers;
-    const Token mine = t < groups.tokens ? groups.At(t) : Token{};
-    uint32_t lanes = __ballot_sync(kAllLanes, t < groups.tokens && wanted(mine));
-    for (; lanes != 0; lanes &= lanes - 1) {
-      const int lane = __ffs(lanes) - 1;
-      work(Token{first + lane * workers, __shfl_sync(kAllLanes, mine.request, lane),
-                 __shfl_sync(kAllLanes, mine.position, lane)});
+  // Each worker gets `each` neighbours.
+  static Workers InRuns(int32_t tokens, int32_t each) {
+    if (tokens <= kDecodeTokens) each = 1;
+    return Workers(tokens, CeilDiv(tokens, each), each, each, 1);
+  }
+
+  // Worker w gets the tokens w, w + count, and so on, which spreads a run of tokens with work.
+  static Workers InTurns(int32_t tokens) {
+    const int32_t count = tokens <= kDecodeTokens
+                              ? tokens
+                              : std::max<int32_t>(kDecodeTokens, CeilDiv(tokens, kWarpLanes)) | 1;
+    return Workers(tokens, count, CeilDiv(tokens, count), 1, count);
+  }
+
+  ATTNPREP_HD int32_t count() const { return count_; }
+
+  ATTNPREP_HD void OneTokenEach(Form& form) {
+    form.Is(each_, 1);
+    form.Is(between_workers_, 1);
+  }
+
+  // Calls `work(t)` with the whole warp for the worker's tokens. It may leave out those that
+  // `wanted` does not pick; a worker's only token is not asked about, which saves a round of loads.
+  // So `work` must wait for earlier kernels itself.
+  template <typename Wanted, typename Work>
+  ATTNPREP_DEVICE void ForEach(int32_t worker, Wanted wanted, Work work) const {
+    if (worker >= count_) return;
+    const int32_t first = worker * between_workers_;
+    uint32_t lanes = 1;
+    if (each_ > 1) {
+      AwaitEarlierKernels();
+      const int32_t t = first + Lane() * between_tokens_;
+      lanes = __ballot_sync(kAllLanes, Lane() < each_ && t < tokens_ && wanted(t));
     }
-  }
-}
-
-// Calls `save(token, state_row)` with the whole warp for each token of this worker that is saved.
-template <typename Save>
-ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, int32_t worker, int32_t workers,
-                                  const Context& context, bool reporter, Save save) {
-  const auto wanted = [&](const Token& token) {
-    return groups.Saves(token) || groups.HasBadPosition(token);
-  };
-  ForEachToken(groups, worker, workers, wanted, [&](const Token& token) {
-    if (!IsPosition(token.position)) {
-      if (reporter) context.Count(Fault::kPosition);
-    } else if (std::byte* to =
-                   groups.state.ForWrite(groups.state_slots[token.t], context, reporter).values) {
-      save(token, reinterpret_cast<float*>(to));
-    }
-  });
-}
-
-// Four neighbouring channels.
-struct Pooling4 {
-  Pooling channels[4];
-
-  ATTNPREP_DEVICE static Pooling4 Empty() {
-    return {{Pooling::Empty(), Pooling::Empty(), Pooling::Empty(), Pooling::Empty()}};
-  }
-
-  struct Member {
-    float4 value = {};
-    float4 score = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-    float4 ape = {};
-
-    // A null `row` is a member without weight.
-    ATTNPREP_DEVICE void Load(const float* row, uint32_t value_column, int to_score) {
-      if (!row) return;
-      row += value_column;
-      value = ReadOnce<float4>(row);
-      score = ReadOnce<float4>(row + to_score);
-    }
-  };
-
-  template <int kMembers>
-  ATTNPREP_DEVICE void Add(const Member (&members)[kMembers]) {
-    Add<&float4::x>(channels[0], members);
-    Add<&float4::y>(channels[1], members);
-    Add<&float4::z>(channels[2], members);
-    Add<&float4::w>(channels[3], members);
-  }
-
-  template <typename F>
-  ATTNPREP_DEVICE float4 Map(F f) const {
-    return {f(channels[0]), f(channels[1]), f(channels[2]), f(channels[3])};
-  }
-  ATTNPREP_DEVICE float4 Mean() const {
-    return Map([](const Pooling& channel) { return channel.Mean(); });
-  }
-
-  // `state` points at the first channel's place in a row of online state.
-  ATTNPREP_DEVICE static Pooling4 Load(const float* state) {
-    const auto max = ReadOnce<float4>(state), sum = ReadOnce<float4>(state + kKvWidth),
-               total = ReadOnce<float4>(state + 2 * kKvWidth);
-    return {{{max.x, sum.x, total.x},
-             {max.y, sum.y, total.y},
-             {max.z, sum.z, total.z},
-             {max.w, sum.w, total.w}}};
-  }
-  ATTNPREP_DEVICE void Save(float* state) const {
-    Write(state, Map([](const Pooling& channel) { return channel.max; }));
-    Write(state + kKvWidth, Map([](const Pooling& channel) { return channel.sum; }));
-    Write(state + 2 * kKvWidth, Map([](const Pooling& channel) { return channel.total; }));
+    for (; lanes != 0; lanes &= lanes - 1) work(first + (__ffs(lanes) - 1) * between_tokens_);
   }
 
  private:
-  template <float float4::* kChannel, int kMembers>
-  ATTNPREP_DEVICE static void Add(Pooling& channel, const Member (&members)[kMembers]) {
-    float scores[kMembers], values[kMembers];
-#pragma unroll
-    for (int j = 0; j < kMembers; ++j) {
-      scores[j] = members[j].score.*kChannel + members[j].ape.*kChannel;
-      values[j] = members[j].value.*kChannel;
-    }
-    channel.Add(scores, values);
-  }
+  Workers(int32_t tokens, int32_t count, int32_t each, int32_t between_workers,
+          int32_t between_tokens)
+      : tokens_(tokens),
+        count_(count),
+        each_(each),
+        between_workers_(between_workers),
+        between_tokens_(between_tokens) {}
+
+  int32_t tokens_ = 0;
+  int32_t count_ = 0;
+  int32_t each_ = 1;
+  int32_t between_workers_ = 1;
+  int32_t between_tokens_ = 1;
 };
 
-ATTNPREP_DEVICE int64_t GroupStart(const Compress& p, const Token& token) {
-  return token.position - (p.groups.ratio - 1);
+ATTNPREP_HD void DescribeGroups(Groups& groups, int32_t ratio, bool overlap, Form& form) {
+  form.Is(groups.ratio, ratio);
+  form.Is(groups.overlap, overlap);
+  form.Dense(groups.positions, groups.requests, groups.slots, groups.state_slots);
+  form.Absent(groups.state_table.slot_map);
+  if (ratio == 4) form.Is(groups.state.encoding.format, PageFormat::kState);
 }
 
-// Brings what an Emitter reads into L2. One warp calls it.
-ATTNPREP_DEVICE void PrefetchForEmit(const Compress& p, const Token& token) {
-  PrefetchFloats(p.norm.weight, p.pages.width);
-  PrefetchAngles(p.rope, GroupStart(p, token));
+// Calls `save(load(t), state_row)` with the whole warp for each of the worker's tokens that is
+// saved.
+template <typename In, typename Load, typename Save>
+ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, const Workers& workers, int32_t worker,
+                                  const In& context, bool reporter, Load load, Save save) {
+  const auto wanted = [&](int32_t t) {
+    return groups.Saves(groups.At(t)) || groups.HasBadPosition(groups.At(t));
+  };
+  workers.ForEach(worker, wanted, [&](int32_t t) {
+    const auto plan = [&](const auto& in) {
+      const Token token = groups.At(t, in);
+      const int64_t slot = groups.state_slots.Or(t, kNone, in);
+      const bool aborted = in.Aborted(), saves = groups.Saves(token, in);
+      std::byte* to = groups.state.ForWrite(slot, aborted | !saves, in, reporter & saves).values;
+      in.CountIf(groups.HasBadPosition(token, in) & reporter, Fault::kPosition);
+      in.Ready(t, to);
+      return reinterpret_cast<float*>(to);
+    };
+    const auto [to, loaded] = PlanAndLoad<1, 1>(context, plan, [&](float*) { return load(t); });
+    if (to) save(loaded, to);
+  });
 }
+
+// Copies the kv_score rows that are saved. One warp for each 2 KB of a worker's rows.
+class RowSaver {
+ public:
+  RowSaver() = default;
+  explicit RowSaver(const Groups& groups)
+      : workers_(Workers::InTurns(groups.tokens)), parts_(groups.state.width / kPart) {}
+
+  int32_t warps() const { return workers_.count() * parts_.value(); }
+  ATTNPREP_HD void OneTokenEach(Form& form) { workers_.OneTokenEach(form); }
+
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const Compress& p, const In& context, int32_t warp) const {
+    const int column = parts_.Remainder(warp) * kPart + 4 * Lane();
+    struct Part {
+      uint4 bits[kLoads];
+    };
+    const auto load = [&](int32_t t) {
+      const float* from = p.kv_score.At<float>(t) + column;
+      Part part;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        part.bits[i] = __ldcg(reinterpret_cast<const uint4*>(from) + i * kWarpLanes);
+      return part;
+    };
+    const auto save = [&](const Part& part, float* to) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) Write(to + column + i * 4 * kWarpLanes, part.bits[i]);
+    };
+    ForEachSaved(p.groups, workers_, parts_.Quotient(warp), context, column == 0, load, save);
+  }
+
+ private:
+  static constexpr int kLoads = 4;
+  static constexpr int kPart = kLoads * 4 * kWarpLanes;
+
+  Workers workers_;
+  Divisor parts_;
+};
 
 // A scout's token. Its position is not one if it is padding.
 ATTNPREP_DEVICE Token PeekToken(const Groups& groups, int32_t t) {
@@ -139,91 +149,14 @@ ATTNPREP_DEVICE Token PeekToken(const Groups& groups, int32_t t) {
   return padding ? Token{t, 0, kNoPosition} : token;
 }
 
-// Prefetches the state saved for the `count` tokens before `token`, at most one for each lane.
+// Prefetches the state saved for the `count` tokens before `token`.
 ATTNPREP_DEVICE void PrefetchSaved(const Groups& groups, const Token& token, int count) {
-  const BlockTable& table = groups.state_table;
-  const int64_t position = token.position - 1 - Lane();
-  const std::byte* row = nullptr;
-  if (Lane() < count && IsPosition(position) && table.Has(token.request) &&
-      table.Column(position) < table.width && !table.slot_map.data) {
-    const uint32_t page = __ldcg(table.Row(token.request) + table.Column(position));
-    if (page < table.pages) row = groups.state.At(table.Slot(page, position)).values;
-  }
-  for (int i = 0; i < count; ++i) {
-    if (const std::byte* saved = FromLane(row, i)) PrefetchLines(saved, groups.state.row.values);
+#pragma unroll 4
+  for (int back = 1 + Lane(); back <= count; back += kWarpLanes) {
+    const int32_t slot = PeekSlot(groups.state_table, token.request, token.position - back);
+    if (slot >= 0) PrefetchBulk(groups.state.At(slot).values, groups.state.row.values);
   }
 }
-
-// Normalizes, rotates and stores a pooled row. One warp makes it as early as it has the registers.
-template <int kWidth>
-class Emitter {
- public:
-  ATTNPREP_DEVICE Emitter(const Compress& p, const Token& token, const Context& context)
-      : p_(p),
-        slot_(p.groups.slots.Or(token.t, kNone)),
-        aborted_(context.Aborted()),
-        covered_(p.rope.Covers(GroupStart(p, token))),
-        weight_(p.norm.weight),
-        angles_(Row<kWidth>::LoadAngles(p.rope, GroupStart(p, token))) {}
-
-  // `pooled` is in shared memory.
-  ATTNPREP_DEVICE void Emit(const float* pooled, const Context& context) const {
-    auto row = Row<kWidth>::LoadFp32(pooled);
-    const bool finite = row.RmsNorm(p_.norm.eps);
-    const RowAddress to = p_.pages.ForWrite(slot_, aborted_, context, Lane() == 0);
-    if (!to.values) return;
-    if (!(covered_ && finite) && Lane() == 0)
-      context.Count(covered_ ? Fault::kNonFinite : Fault::kPosition);
-    if (!covered_) return;
-    row.Multiply(weight_.Get());
-    row.RotateTail(angles_);
-    if constexpr (kWidth == kIndexWidth) {
-      StoreIndex(row.Pack(), p_.pages.encoding, to, IndexRow::InWarp() == 0);
-    } else {
-      if (p_.pages.encoding.format == PageFormat::kFp8) row.Round();
-      StoreV4Kv(row, p_.pages.encoding, p_.kv_gain, to);
-    }
-  }
-
- private:
-  const Compress& p_;
-  int64_t slot_;
-  bool aborted_;
-  bool covered_;
-  typename Row<kWidth>::Weights weight_;
-  Angles angles_;
-};
-
-// Copies the kv_score rows that are saved. One warp for each 2 KB of a worker's rows.
-class RowSaver {
- public:
-  RowSaver() = default;
-  RowSaver(const Groups& groups, int32_t workers)
-      : workers_(workers), parts_(groups.state.width / kPart) {}
-
-  uint32_t blocks() const { return BlocksOfWarps(int64_t{workers_} * parts_.value()); }
-
-  ATTNPREP_DEVICE void Run(const Compress& p, const Context& context, uint32_t block) const {
-    const int32_t warp = GridWarp(block);
-    const int column = parts_.Remainder(warp) * kPart + 4 * Lane();
-    const auto copy = [&](const Token& token, float* to) {
-      const float* from = p.kv_score.At<float>(token.t);
-      float4 values[kLoads];
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) values[i] = Read<float4>(from + column + i * 4 * kWarpLanes);
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) Write(to + column + i * 4 * kWarpLanes, values[i]);
-    };
-    ForEachSaved(p.groups, parts_.Quotient(warp), workers_, context, column == 0, copy);
-  }
-
- private:
-  static constexpr int kLoads = 4;
-  static constexpr int kPart = kLoads * 4 * kWarpLanes;
-
-  int32_t workers_ = 0;
-  Divisor parts_;
-};
 
 }  // namespace attnprep::kernels::cuda
 

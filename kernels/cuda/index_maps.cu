@@ -1,168 +1,242 @@
+#include <bit>
+
+#include "kernels/cuda/columns.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
 namespace {
 
-// kWarps warps take a row, in passes of kEach columns a lane. Neighbouring lanes have neighbouring
-// columns, so rows need no alignment and compacted stores stay contiguous. kTopK drops the code for
-// the other kinds.
-template <int kWarps, int kEach, bool kTopK>
+using Kind = IndexMap::Kind;
+
+// kWarps warps take a row, in passes of kEach columns a lane. Several warps are for few rows.
+template <Kind kKind, int kWarps, int kEach>
 struct IndexMapTask : Task<IndexMap> {
-  static constexpr int kThreads = std::max(kWarps, kBlockWarps) * kWarpLanes;
-  static constexpr int kBlocksPerSm = (kEach > 17 ? 768 : 1024) / kThreads;
-  static constexpr bool kAwaitsItself = kTopK;
+  static constexpr bool kFewRows = kWarps > 1;
+  static constexpr bool kTopK = kKind == Kind::kTopK;
+  static constexpr bool kListed = kKind != Kind::kWindow && kKind != Kind::kCompressed;
+  static constexpr bool kLooksUp = kKind != Kind::kCombined && kKind != Kind::kPools;
   static constexpr int kRowThreads = kWarps * kWarpLanes;
-  static constexpr int kRowsPerBlock = kThreads / kRowThreads;
   static constexpr int kWarpColumns = kEach * kWarpLanes;
   static constexpr int kPassColumns = kWarps * kWarpColumns;
 
-  explicit IndexMapTask(const Params& params)
-      : Task{.blocks = static_cast<uint32_t>(CeilDiv(params.tokens, kRowsPerBlock)),
-             .scouts = ScoutsFor(params.requests.size),
-             .p = params} {}
+  static constexpr int kThreads = kFewRows ? kRowThreads : kBlockThreads;
+  static constexpr int kRegisters = kFewRows || kEach > 8 ? 64 : 48;
+  static constexpr bool kAwaitsItself = true;
+  static constexpr bool kWorksAhead = kFewRows;
 
-  // Entries can be anywhere in the request's row of the table, so a long row is left alone.
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
-    constexpr uint32_t kMaxWidth = 2048;
-    if (t < p.positions.size) Prefetch(&p.positions[t]);
-    if (t < p.live.slots.size) Prefetch(&p.live.slots[t]);
-    const int32_t request = Peek(p.requests, t, kNone);
-    if (p.table.Has(request) && p.table.width <= kMaxWidth)
-      PrefetchLines(p.table.Row(request), p.table.width * sizeof(int32_t));
+  bool one_pass;
+  // A top-k's entries are anywhere in the request's row of the table. For few rows, that row loads
+  // beside them into shared memory, if it fits a pass and a lookup is only a shift and a mask.
+  bool stages;
+
+  explicit IndexMapTask(const Params& params)
+      : Task{.blocks = static_cast<uint32_t>(CeilDiv(params.tokens, kThreads / kRowThreads)),
+             .scouts = ScoutsFor(params.tokens),
+             .p = params},
+        one_pass(p.columns <= kPassColumns),
+        stages(one_pass && p.table.width <= kPassColumns &&
+               std::has_single_bit(p.table.page_rows.value()) && p.table.column_mask == ~0u &&
+               uint64_t{p.table.page_rows.value()} * kPassColumns <= INT32_MAX &&
+               !p.table.slot_map.data && p.ranks.value() == 1) {}
+
+  ATTNPREP_HD void Describe(Form& form) {
+    if (kFewRows) form.Is(one_pass, true);
+    form.Is(p.kind, kKind);
+    form.Is(p.ranks, Divisor());
+    p.table.page_rows.IsPowerOfTwo(form);
+    form.Dense(p.requests, p.positions, p.live.flags, p.live.slots, p.lengths, p.query_starts,
+               p.seq_lens, p.gather_lens);
+    form.Absent(p.prefill_request, p.prefill_starts, p.table.slot_map);
+    if (kTopK) form.Is(p.table.column_mask, ~0u);
   }
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const int warp = UniformWarp();
-    const int32_t t = block * kRowsPerBlock + warp / kWarps;
-    if (t >= p.tokens) return;
-    const int place = threadIdx.x % kRowThreads;
-    const IndexMap::Entries entries = kTopK ? p.TopKEntries(t) : p.EntriesOf(t);
-    const int32_t size = entries.size();
-    int32_t* out = Computed(p.out.At<int32_t>(t));
-    int32_t first = warp % kWarps * kWarpColumns;
-    const int32_t* list = ListFor(entries, first);
-    if (kTopK) AwaitEarlierKernels();
-
-    // The first entries load while the target does.
-    Values values;
-    Load(entries, first, list, values);
-    const IndexMap::Target target = p.TargetOf(t, entries, context);
-    int32_t valid = 0;
-    for (int32_t pass = 0;;) {
-      const int32_t own =
-          __reduce_add_sync(kAllLanes, Translate(entries, target, first, values, context));
-      const int32_t before = Advance(own, pass == 0, valid);
-      const int32_t columns = Min(size - first, kWarpColumns);
-      if (p.compact && own < columns) {
-        StoreValid(values, out + before);
-      } else {
-        StoreAll(values, columns, out + (p.compact ? before : first));
-      }
-      pass += kPassColumns;
-      if (pass >= size) break;
-      first += kPassColumns;
-      Load(entries, first, ListFor(entries, first), values);
+  ATTNPREP_DEVICE void Scout(int32_t t) const {
+    if (kKind == Kind::kCombined && t == 0)
+      PrefetchVectors(p.query_starts, p.seq_lens, p.gather_lens);
+    if (t < p.live.slots.size) Prefetch(&p.live.slots[t]);
+    if (t < p.live.flags.size) Prefetch(&p.live.flags[t]);
+    if (t < p.prefill_request.size) Prefetch(&p.prefill_request[t]);
+    const int32_t request = Peek(p.requests, t, kNone);
+    const int64_t position = Peek(p.positions, t, kNoPosition);
+    if (!kTopK) Keep(position);
+    if (!kLooksUp || !p.table.Has(request)) return;
+    if (kKind == Kind::kWindow) {
+      const uint32_t column = p.table.Column(position - p.window * Lane() / (kWarpLanes - 1));
+      if (column < p.table.width) Prefetch(p.table.Row(request) + column);
+    } else if (constexpr uint32_t kMaxWidth = 4096; p.table.width <= kMaxWidth) {
+      PrefetchLines(p.table.Row(request), p.table.width * sizeof(int32_t));
     }
+  }
+
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+    const int32_t t = kFewRows ? block : GridWarp(block);
+    if (!kFewRows && t >= p.tokens) return;
+    const int32_t first = kFewRows ? UniformWarp() * kWarpColumns : 0;
+
+    // For many rows, the first entries load while their number and their target do.
+    constexpr bool kListFirst = !kFewRows && (kTopK || kKind == Kind::kCombined);
+    Values values = {};
+    if constexpr (kListFirst) {
+      AwaitEarlierKernels();
+      values =
+          Values::Load(p.indices.At<int32_t>(t) + Lane(), p.indices.data ? p.top_k - Lane() : 0);
+    }
+    const auto [plan, from_table] = PlanAndLoad<1, 1>(
+        context, [&](const auto& in) { return PlanFor(t, first, in); },
+        [&](const Plan& planned) {
+          if (!kListFirst) values = Load(planned.list);
+          return LoadFromTable(planned, first);
+        });
+
+    const int32_t size = plan.entries.size(), place = threadIdx.x % kRowThreads;
+    int32_t valid = size;
+    if (kTopK && kFewRows && stages && LookUpAll(from_table, plan.list.left, values)) {
+      values.StoreFirst(size - first, plan.out + first);
+    } else {
+      valid = MapRow(plan, first, values, from_table, context);
+    }
+#pragma unroll 1
     for (int32_t j = (p.compact ? valid : size) + place; j < p.columns; j += kRowThreads)
-      Write(out + j, kNone);
+      Write(plan.out + j, kNone);
     if (place != 0) return;
-    CountIfFailed(target.status, context);
-    p.Finish(t, entries, target, valid);
+    CountIfFailed(plan.target.status, context);
+    p.Finish(t, plan.entries, plan.target, valid);
   }
 
  private:
-  using Values = int32_t[kEach];
+  using Values = Columns<kEach>;
+  using Mode = IndexMap::Target::Mode;
 
-  template <typename F>
-  ATTNPREP_DEVICE static void Each(F f) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) f(i);
+  // Where a lane's listed entries of one pass are.
+  struct List {
+    const int32_t* first;
+    int32_t left;  // Columns from that one to the end of the list.
+  };
+
+  struct Plan {
+    IndexMap::Entries entries;
+    IndexMap::Target target;
+    List list;  // For the first pass.
+    int32_t* out;
+  };
+
+  // For the pass in which this warp starts at column `first`, as in the methods below.
+  ATTNPREP_DEVICE static List ListOf(const IndexMap::Entries& entries, int32_t first) {
+    const int32_t j = first + Lane();
+    return {Computed(entries.list + (j >> entries.shift)), entries.list ? entries.listed - j : 0};
+  }
+  ATTNPREP_DEVICE static Values Load(const List& list) {
+    if (!kListed) return {};
+    return Values::template Load<kWarpLanes / (kKind == Kind::kPools ? 4 : 1)>(list.first,
+                                                                               list.left);
+  }
+  ATTNPREP_DEVICE static Values RunOf(const IndexMap::Entries& entries, int32_t first) {
+    return Values::Make(
+        [&](int i) { return IndexMap::RunEntry(entries, first + Lane() + i * kWarpLanes); });
   }
 
-  // This lane's first entry in the pass from column `first` on.
-  ATTNPREP_DEVICE static const int32_t* ListFor(const IndexMap::Entries& entries, int32_t first) {
-    return Computed(entries.list + ((first + Lane()) >> entries.shift));
+  template <typename In>
+  ATTNPREP_DEVICE Plan PlanFor(int32_t t, int32_t first, const In& in) const {
+    const IndexMap::Entries entries = p.EntriesOf(kKind, t, in);
+    Plan plan = {entries, p.TargetOf(kKind, t, entries, in), ListOf(entries, first),
+                 p.out.At<int32_t>(t)};
+    in.Ready(plan.out, plan.target.status, reinterpret_cast<int32_t&>(plan.target.mode));
+    if (kLooksUp) in.Ready(plan.target.table);
+    if (kListed) in.Ready(plan.list.first, plan.list.left);
+    if (!kTopK) in.Ready(plan.entries.run_start, plan.entries.run);
+    return plan;
   }
 
-  ATTNPREP_DEVICE static void Load(const IndexMap::Entries& entries, int32_t first,
-                                   const int32_t* from, Values& values) {
-    const int32_t j = first + Lane(), left = entries.listed - j;
-    Each([&](int i) { values[i] = kTopK ? kNone : j + i * kWarpLanes; });
-    if (!kTopK && !entries.list) return;
+  // Only for few rows. For a top-k, this thread's share of the table's row; for a run, its pages.
+  ATTNPREP_DEVICE Values LoadFromTable(const Plan& plan, int32_t first) const {
+    if (!kFewRows || !kLooksUp) return {};
+    const bool has_table = plan.target.mode == Mode::kSlots;
+    if (!kTopK)
+      return RunOf(has_table ? plan.entries : IndexMap::Entries{}, first)
+          .Pages(p.table, plan.target.table);
+    const int32_t left = has_table && stages ? p.table.width - threadIdx.x : 0;
+    return Values::Make([&](int i) {
+      return ReadOr(i * kThreads < left, plan.target.table + threadIdx.x + i * kThreads, kNone);
+    });
+  }
 
-    const uint32_t step = kWarpLanes * sizeof(int32_t) >> entries.shift;
-    Each([&](int i) { ReadOnceIf(i * kWarpLanes < left, Advanced(from, i, step), values[i]); });
+  // If every entry of the row has a slot, as in any long context, it replaces them by their slots
+  // and returns true, in a third of MapRow's instructions.
+  ATTNPREP_DEVICE bool LookUpAll(const Values& pages, int32_t left, Values& values) const {
+    constexpr uint32_t kWidth = kTopK && kFewRows ? kPassColumns : 0;
+    __shared__ int32_t first_slots[kWidth + 1];
+    Values::Each([&](int i) {
+      const uint32_t page = pages.v[i];
+      first_slots[threadIdx.x + i * kThreads] =
+          page < p.table.pages ? page * p.table.page_stride_rows : INT32_MIN;
+    });
+    if (threadIdx.x == 0) first_slots[kWidth] = INT32_MIN;
+    const uint32_t in_page = p.table.page_rows.value() - 1, shift = __popc(in_page);
+    __barrier_sync(0);
+    int32_t signs = 0;
+    const Values slots = Values::Make([&](int i) {
+      const uint32_t entry = values.v[i];
+      const int32_t slot = first_slots[min(entry >> shift, kWidth)] + (entry & in_page);
+      if (i * kWarpLanes < left) signs |= slot;
+      return slot;
+    });
+    if (__syncthreads_or(signs < 0)) return false;
+    values = slots;
+    return true;
+  }
+
+  // Translates and stores all of a row's entries, and returns how many are valid.
+  ATTNPREP_DEVICE int32_t MapRow(const Plan& plan, int32_t first, Values values,
+                                 const Values& from_table, const Context& context) const {
+    const int32_t size = plan.entries.size();
+    int32_t valid = 0;
+    for (int32_t pass = 0;;) {
+      const int32_t own = __reduce_add_sync(
+          kAllLanes,
+          Translate(plan, first, kFewRows && !kListed && pass == 0, from_table, values, context));
+      const int32_t columns = Min(size - first, kWarpColumns);
+      if (!p.compact) values.StoreFirst(columns, plan.out + first);
+      const int32_t before = Advance(own, pass == 0, valid);
+      if (p.compact)
+        own < columns ? values.StoreValid(plan.out + before)
+                      : values.StoreFirst(columns, plan.out + before);
+      pass += kPassColumns;
+      if (one_pass || pass >= size) return valid;
+      first += kPassColumns;
+      values = Load(ListOf(plan.entries, first));
+    }
   }
 
   // Leaves each value a result or kNone, and returns the number of results.
-  ATTNPREP_DEVICE int32_t Translate(const IndexMap::Entries& entries,
-                                    const IndexMap::Target& target, int32_t first, Values& values,
+  ATTNPREP_DEVICE int32_t Translate(const Plan& plan, int32_t first, bool has_pages,
+                                    const Values& pages, Values& values,
                                     const Context& context) const {
-    using Mode = IndexMap::Target::Mode;
-    const int32_t j = first + Lane();
-    if (target.mode == Mode::kEmpty) {
-      Each([&](int i) { values[i] = kNone; });
+    const IndexMap::Entries& entries = plan.entries;
+    if (plan.target.mode == Mode::kEmpty) {
+      values = Values::Make([](int) { return kNone; });
       return 0;
     }
-    if (target.mode == Mode::kSlots) {
-      if (!kTopK) Each([&](int i) { values[i] = IndexMap::RunEntry(entries, j + i * kWarpLanes); });
-      if (kTopK && p.ranks.value() > 1) Each([&](int i) { values[i] = p.OwnRow(values[i]); });
-      const int32_t found = Look(Computed(target.table), values, context);
-      if (!p.table.slot_map.data) return found;
-      Each([&](int i) { values[i] = values[i] < 0 ? kNone : p.table.Mapped(values[i]); });
-      return DropFailed(values, Fault::kSlot, context);
+    if (!kListed) values = RunOf(entries, first);
+    if (kLooksUp && plan.target.mode == Mode::kSlots) {
+      if (kTopK && p.ranks.value() > 1)
+        values = Values::Make([&](int i) { return p.OwnRow(values.v[i]); });
+      return values.ToSlots(
+          p.table, has_pages ? pages : values.Pages(p.table, Computed(plan.target.table)), context);
     }
-    Each([&](int i) {
-      if constexpr (kTopK) {
-        values[i] = p.GatheredRow(target, values[i]);
-      } else {
-        const int32_t listed = IndexMap::ListedEntry(entries, j, values[i]);
-        const int32_t run = IndexMap::RunEntry(entries, j + i * kWarpLanes);
-        values[i] = i * kWarpLanes < entries.listed - j ? listed : run;
-      }
-    });
-    return DropFailed(values, Fault::kIndex, context);
-  }
-
-  ATTNPREP_DEVICE static int32_t DropFailed(Values& values, Fault fault, const Context& context) {
-    int32_t results = 0, failed = 0;
-    Each([&](int i) {
-      results += values[i] >= 0;
-      failed += values[i] < kNone;
-      values[i] = max(values[i], kNone);
-    });
-    if (failed > 0) context.Count(fault, failed);
-    return results;
-  }
-
-  // BlockTable::Find for all values, with every load issued before the first is used.
-  ATTNPREP_DEVICE int32_t Look(const int32_t* row, Values& values, const Context& context) const {
-    const BlockTable& table = p.table;
-    Values slots;  // First their pages.
-    Each([&](int i) {
-      const uint32_t column = table.Column(values[i]);
-      slots[i] = kNone;
-      ReadIf(values[i] >= 0 && column < table.width, Advanced(row, column, sizeof(int32_t)),
-             slots[i]);
-    });
-    int32_t found = kEach, failed = 0;  // The second only in its sign.
-    Each([&](int i) {
-      const int32_t slot = table.Slot(slots[i], values[i]);
-      slots[i] = static_cast<uint32_t>(slots[i]) < table.pages ? slot : kNone;
-      found += slots[i] >> 31;
-      failed |= slots[i] & ~values[i];
-    });
-    if (failed < 0) {
-      int32_t bad = 0, past_table = 0;
-      Each([&](int i) {
-        bad += (slots[i] & ~values[i]) < 0;
-        past_table += values[i] >= 0 && table.Column(values[i]) >= table.width;
+    if (kTopK) {
+      values = Values::Make([&](int i) { return p.GatheredRow(plan.target, values.v[i]); });
+    } else if (kListed) {
+      const int32_t j = first + Lane();
+      const Values run = RunOf(entries, first);
+      values = Values::Make([&](int i) {
+        const int32_t listed = entries.list ? values.v[i] : j + i * kWarpLanes;
+        return i * kWarpLanes < entries.listed - j ? IndexMap::ListedEntry(entries, j, listed)
+                                                   : run.v[i];
       });
-      context.Count(Fault::kIndex, past_table);
-      context.Count(Fault::kPage, bad - past_table);
     }
-    Each([&](int i) { values[i] = slots[i]; });
-    return found;
+    return values.DropFailed(Fault::kIndex, context);
   }
 
   // Adds the pass's valid entries to `valid`, and returns how many precede this warp's `own`. Every
@@ -182,24 +256,6 @@ struct IndexMapTask : Task<IndexMap> {
       return earlier + __reduce_add_sync(kAllLanes, Lane() < Warp() ? count : 0);
     }
   }
-
-  ATTNPREP_DEVICE static void StoreAll(const Values& values, int32_t columns, int32_t* out) {
-    out = Computed(out + Lane());
-    const int32_t left = columns - Lane();
-    Each([&](int i) { WriteIf(i * kWarpLanes < left, out + i * kWarpLanes, values[i]); });
-  }
-
-  ATTNPREP_DEVICE static void StoreValid(const Values& values, int32_t* out) {
-    out = Computed(out);
-    const uint32_t lower_lanes = (1u << Lane()) - 1;
-    uint32_t stored = 0;
-    Each([&](int i) {
-      const uint32_t lanes = __ballot_sync(kAllLanes, values[i] >= 0);
-      WriteIf(values[i] >= 0, Advanced(out, stored + __popc(lanes & lower_lanes), sizeof(int32_t)),
-              values[i]);
-      stored += __popc(lanes);
-    });
-  }
 };
 
 // One thread for each token.
@@ -215,8 +271,10 @@ struct CompressedSlotsTask : Task<CompressedSlots> {
 
 // One warp for each token. Few rows are empty, so nearly all leave at once.
 struct MaskEmptyRowsTask : Task<MaskEmptyRows> {
+  static constexpr int kThreads = 4 * kBlockThreads;
+
   explicit MaskEmptyRowsTask(const Params& params)
-      : Task{.blocks = BlocksOfWarps(params.lengths.size), .p = params} {}
+      : Task{.blocks = BlocksOfWarps(params.lengths.size, kThreads), .p = params} {}
 
   ATTNPREP_DEVICE void Run(const Context&, uint32_t block) const {
     const int32_t t = GridWarp(block);
@@ -230,23 +288,32 @@ struct MaskEmptyRowsTask : Task<MaskEmptyRows> {
   }
 };
 
-template <bool kTopK>
+// With more rows than this, a warp for each fills the GPU.
+constexpr int32_t kManyRows = 1024;
+
+// Few rows get a block each, which takes a usual row in one pass.
+template <Kind kKind, int kWarps, int kEach, int kEachOfMany>
 cudaError_t LaunchMap(const IndexMap& p, const Destination& to) {
-  using Short = IndexMapTask<1, 4, kTopK>;
-  using Narrow = IndexMapTask<4, kTopK ? 4 : 5, kTopK>;
-  using Wide = IndexMapTask<16, 5, kTopK>;
-  // A top-k of 2,176 takes exactly four passes, and 512 indices with a window one.
-  using Many = IndexMapTask<1, kTopK ? 17 : 20, kTopK>;
-  if (p.columns <= Short::kPassColumns) return LaunchTasks(to, Short(p));
-  // With more rows than this, a warp for each fills the GPU.
-  if (p.tokens > 1024) return LaunchTasks(to, Many(p));
-  return p.columns <= Narrow::kPassColumns ? LaunchTasks(to, Narrow(p)) : LaunchTasks(to, Wide(p));
+  return p.tokens > kManyRows ? LaunchUsualOrNot(to, IndexMapTask<kKind, 1, kEachOfMany>(p))
+                              : LaunchUsualOrNot(to, IndexMapTask<kKind, kWarps, kEach>(p));
 }
 
 }  // namespace
 
 cudaError_t Launch(const IndexMap& p, const Destination& to) {
-  return p.kind == IndexMap::Kind::kTopK ? LaunchMap<true>(p, to) : LaunchMap<false>(p, to);
+  switch (p.kind) {
+    case Kind::kTopK:
+      if (p.columns <= 512) return LaunchMap<Kind::kTopK, 4, 4, 8>(p, to);
+      return LaunchMap<Kind::kTopK, 12, 6, 8>(p, to);
+    case Kind::kWindow:
+      return LaunchMap<Kind::kWindow, 4, 1, 4>(p, to);
+    case Kind::kCompressed:
+      return LaunchMap<Kind::kCompressed, 8, 4, 8>(p, to);
+    case Kind::kCombined:
+      return LaunchMap<Kind::kCombined, 4, 5, 20>(p, to);
+    default:
+      return LaunchMap<Kind::kPools, 12, 6, 17>(p, to);
+  }
 }
 
 cudaError_t Launch(const CompressedSlots& p, const Destination& to) {

@@ -1,131 +1,200 @@
-// Tasks that prepare the indexer's queries and keys. A warp holds four rows at a time.
+// Tasks that prepare the indexer's queries and keys.
 #ifndef ATTNPREP_KERNELS_CUDA_INDEXER_CUH_
 #define ATTNPREP_KERNELS_CUDA_INDEXER_CUH_
 
 #include <bit>
+#include <tuple>
 
 #include "kernels/cuda/attention_inputs.cuh"
+#include "kernels/cuda/quad.cuh"
 #include "kernels/indexer.h"
 
 namespace attnprep::kernels::cuda {
 
-// One warp for each 4 * `rounds` heads. Its set-up costs as much as two rounds.
-struct IndexQueryTask : Task<IndexQuery> {
+ATTNPREP_HD void DescribeIndexQuery(IndexQuery& p, Form& form) {
+  form.Dense(p.positions);
+  form.Encodes(p.encoding, PageFormat::kIndexFp8);
+  form.Is(p.scales_out.data, nullptr);
+  form.Fp32(p.rope);
+}
+
+// A warp takes four heads in each of its rounds. Its set-up costs as much as two rounds.
+template <bool kFew, int kBlockSize = kBlockThreads>
+struct IndexQueryTask : QueryTask<IndexQuery> {
+  static constexpr bool kWorksAhead = kFew;
+  static constexpr int kThreads = kBlockSize;
   static constexpr bool kAwaitsItself = true;
   static constexpr int kRound = IndexRow::kPerWarp;
-  static constexpr int kMaxRounds = 4;  // With more, the last blocks leave the GPU idle for longer.
+  // With more, the last blocks leave the GPU idle for longer.
+  static constexpr int kMaxRounds = kFew ? 1 : 4;
   static constexpr int kBusyWarps = 2048;  // Enough to keep the GPU busy.
-
-  int32_t rounds = 0;
-  HeadGroups groups;
 
   IndexQueryTask() = default;
   explicit IndexQueryTask(const Params& params)
-      : Task{.p = params},
-        rounds(std::clamp<int64_t>(
-            std::bit_floor(uint64_t{1} * p.tokens * p.heads / kRound / kBusyWarps), 1, kMaxRounds)),
-        groups(p.heads, rounds * kRound) {
-    blocks = groups.Blocks(p.tokens);
-    scouts = ScoutsFor(p.positions.size);
+      : QueryTask(params, params.heads,
+                  kRound * std::clamp<int64_t>(std::bit_floor(uint64_t{1} * params.tokens *
+                                                              params.heads / kRound / kBusyWarps),
+                                               1, kMaxRounds),
+                  kThreads) {}
+
+  ATTNPREP_HD void Describe(Form& form) {
+    DescribeIndexQuery(p, form);
+    if (kFew) groups.Describe(kRound, form);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
-    PrefetchAngles(p.rope, Peek(p.positions, t, kNoPosition));
-  }
-
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const auto [t, first] = groups.Of(block);
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+    const HeadGroups::Group group = groups.Of(block);
+    const int32_t t = group.token, first = group.first_head;
     if (t >= p.tokens) return;
-    const int32_t end = Min(first + rounds * kRound, p.heads), own = first + IndexRow::InWarp();
+    int32_t end = Min(first + groups.each(), p.heads), own = first + IndexRow::InWarp();
     // The lane in place i of a row fetches, and finally stores, the weight of that row in round i.
     const int32_t weighted = own + IndexRow::Place() * kRound;
-    const std::byte* q = Computed(p.q.At(t));
-    std::byte* values = Computed(p.values_out.At(t));
-    std::byte* scales = Computed(p.scales_out.At(t));
-    AwaitEarlierKernels();
+    const std::byte* q = p.q.At(t);
+    std::byte* values = p.values_out.At(t);
+    std::byte* scales = p.scales_out.data ? p.scales_out.At(t) : nullptr;
+    const Floats weights = p.Weights(t);
 
-    const int64_t position = p.positions.Or(t, 0);
-    auto row = IndexRow::Packed::Load(Advanced(q, own, p.q.strides[1]), own < end);
-    if (weighted < end && IndexRow::Place() > 0) {
-      Prefetch(Advanced(q, weighted, p.q.strides[1]));
-      Prefetch(Advanced(q, weighted, p.q.strides[1]) + kIndexWidth);
-    }
-    const Floats weights = {p.weights.At(t), p.bf16_weights};
-    const Loaded1 loaded_weight(weights, Min(weighted, end - 1));
-    const IndexRotation rotation(p.rotation, p.rope, position);
+    const auto find_position = [&](const auto& in) {
+      const int64_t position = p.positions.Or(t, 0, in);
+      in.CountIf(!p.rope.Covers(position) & (first == 0) & (Lane() == 0), Fault::kPosition);
+      in.Ready(end, own, q, values);
+      return position;
+    };
+    const auto load = [&](int64_t position) {
+      const auto row = IndexRow::Packed::Load(Advanced(q, own, p.q.strides[1]), own < end);
+      if (!kFew && weighted < end && IndexRow::Place() > 0) {
+        Prefetch(Advanced(q, weighted, p.q.strides[1]));
+        Prefetch(Advanced(q, weighted, p.q.strides[1]) + kIndexWidth);
+      }
+      const Loaded1 weight(weights, Min(weighted, end - 1));
+      return std::tuple(row, weight, IndexRotation(p.rotation, p.rope, position));
+    };
+    const auto [position, loaded] = PlanAndLoad<1, 1>(context, find_position, load);
+    auto [row, loaded_weight, rotation] = loaded;
     const bool covered = p.rope.Covers(position);
-    if (!covered && first == 0 && Lane() == 0) context.Count(Fault::kPosition);
     if (!covered) row = {};
 
     Quantized mine = {};
     for (int32_t h = own, left = end - first;; left -= kRound) {
       rotation.Apply(row);
       const RowAddress to = {Advanced(values, h, p.values_out.strides[1]),
-                             Advanced(scales, h, p.scales_out.strides[1])};
+                             scales ? Advanced(scales, h, p.scales_out.strides[1]) : nullptr};
       const Quantized result = StoreIndex(row, p.encoding, to, h < end);
       if (h == weighted) mine = result;
-      if (left <= kRound) break;
+      if (kFew || left <= kRound) break;
       h += kRound;
       row = IndexRow::Packed::Load(Advanced(q, Min(h, end - 1), p.q.strides[1]), covered);
     }
     if (weighted >= end) return;
     const float weight = loaded_weight.Get(weights.bf16);
-    p.StoreWeight(t, weighted, covered ? weight : 0, mine.scale);
-    if (covered && !(mine.finite && IsFinite(weight))) context.Count(Fault::kNonFinite);
+    p.weights_out.At<float>(t)[weighted] = p.Scaled(covered ? weight : 0, mine.scale);
+    context.CountIf(covered & !(mine.finite & IsFinite(weight)), Fault::kNonFinite);
   }
 };
 
-// The optional LayerNorm of index keys, with its weights loaded ahead.
-class KeyNorm {
- public:
-  ATTNPREP_DEVICE explicit KeyNorm(const Norm& norm)
-      : norm_(norm), weight_(norm.weight), bias_(norm.bias) {}
+// For few heads: one warp for each. It gives the same bits.
+struct FewIndexQueriesTask : QueryTask<IndexQuery> {
+  static constexpr int kThreads = 2 * kBlockThreads;
+  static constexpr bool kWorksAhead = true;
+  static constexpr bool kAwaitsItself = true;
 
-  ATTNPREP_DEVICE IndexRow::Packed Apply(const IndexRow::Packed& key) const {
-    if (!norm_.weight.data) return key;
-    IndexRow row = key.Unpack();
-    row.LayerNorm(weight_.Get(), bias_.Get(), norm_.eps);
-    return row.Pack();
+  explicit FewIndexQueriesTask(const Params& params)
+      : QueryTask(params, params.heads, 1, kThreads) {}
+
+  ATTNPREP_HD void Describe(Form& form) { DescribeIndexQuery(p, form); }
+
+  ATTNPREP_DEVICE void Run(const EagerContext& context, uint32_t block) const {
+    const HeadGroups::Group group = groups.Of(block);
+    const int32_t t = group.token, head = group.first_head;
+    if (t >= p.tokens) return;
+    struct Plan {
+      const std::byte* q;  // Null for zeros.
+      const std::byte* weight;
+      const std::byte* angles;
+      RowAddress to;
+      float* weight_out;
+    };
+    const auto make_plan = [&](const auto& in) {
+      const int64_t position = p.positions.Or(t, 0, in);
+      const bool covered = p.rope.Covers(position);
+      in.CountIf(!covered & (head == 0) & (Lane() == 0), Fault::kPosition);
+      Plan plan = {covered ? p.q.At(t, head) : nullptr,
+                   p.weights.At(t) + head * (p.bf16_weights ? 2 : 4),
+                   QuadRotation(p.rotation, p.rope).AnglesAt(position), p.Destination(t, head),
+                   p.weights_out.At<float>(t) + head};
+      in.Ready(plan.q, plan.weight, plan.angles, plan.to.values, plan.weight_out);
+      return plan;
+    };
+    const auto load = [&](const Plan& plan) {
+      const uint2 packed = plan.q ? Quad::LoadBf16(plan.q) : uint2{};
+      return std::tuple(packed, Loaded1({plan.weight, p.bf16_weights}, 0),
+                        QuadRotation(p.rotation, p.rope).Load(plan.angles));
+    };
+    const auto [plan, loaded] = PlanAndLoad<1, 1>(context, make_plan, load);
+    const auto& [packed, loaded_weight, rotation] = loaded;
+    const float weight = plan.q ? loaded_weight.Get(p.bf16_weights) : 0;
+    const Quantized result =
+        StoreIndex(rotation.Apply(Quad::Unpack(packed)).Pack(), p.encoding, plan.to, true);
+    if (Lane() == 0) Write(plan.weight_out, p.Scaled(weight, result.scale));
+    context.CountIf(!(result.finite & IsFinite(weight)) & (Lane() == 0), Fault::kNonFinite);
   }
-
- private:
-  const Norm& norm_;
-  IndexRow::Weights weight_;
-  IndexRow::Weights bias_;
 };
 
-// One warp for each four tokens.
+// One warp for each token.
+template <int kBlockSize = kBlockThreads>
 struct IndexKeyInsertTask : Task<IndexKeyInsert> {
-  static constexpr int kBlocksPerSm = 6;
+  static constexpr int kThreads = kBlockSize;
+  static constexpr int kRegisters = kBlockSize > kBlockThreads ? 32 : 48;
+  static constexpr bool kAwaitsItself = true;
+  static constexpr bool kWorksAhead = true;
 
   IndexKeyInsertTask() = default;
   explicit IndexKeyInsertTask(const Params& params)
-      : Task{.blocks = BlocksOfWarps(CeilDiv(params.slots.size, IndexRow::kPerWarp)),
+      : Task{.blocks = BlocksOfWarps(params.slots.size, kThreads),
              .scouts = ScoutsFor(params.slots.size),
              .p = params} {}
+
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Dense(p.positions, p.slots);
+    form.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
+    form.Fp32(p.rope);
+    form.Is(p.norm.weight.bf16, false);
+    form.Is(p.norm.bias.bf16, false);
+  }
 
   ATTNPREP_DEVICE void Scout(int32_t t) const {
     if (t == 0) PrefetchFloats(p.norm.bias, kIndexWidth);
     ScoutInsert(p, t, p.norm.weight, kIndexWidth);
   }
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const int32_t t = GridWarp(block) * IndexRow::kPerWarp + IndexRow::InWarp();
-    const bool reporter = IndexRow::Place() == 0;
-    const int64_t position = p.positions.Or(t, 0), slot = p.slots.Or(t, kNone);
-    const auto packed = IndexRow::Packed::Load(p.k.At(t), t < p.slots.size);
-    const KeyNorm norm(p.norm);
-    const bool aborted = context.Aborted();
-    const IndexRotation rotation(p.rotation, p.rope, position);
-    RowAddress to = p.pages.ForWrite(slot, aborted, context, reporter);
-    if (to.values && !p.rope.Covers(position)) {
-      if (reporter) context.Count(Fault::kPosition);
-      to = {};
-    }
-    IndexRow::Packed row = norm.Apply(packed);
-    rotation.Apply(row);
-    const bool finite = StoreIndex(row, p.pages.encoding, to, to.values).finite;
-    if (!finite && to.values && reporter) context.Count(Fault::kNonFinite);
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+    const int32_t t = GridWarp(block);
+    if (t >= p.slots.size) return;
+    const bool reporter = Lane() == 0;
+    struct Plan {
+      const std::byte* key;
+      const std::byte* angles;
+      RowAddress to;
+    };
+    const auto make_plan = [&](const auto& in) {
+      const auto [to, position] = Placement::Of(p, t, in, reporter);
+      Plan plan = {p.k.At(t), QuadRotation(p.rotation, p.rope).AnglesAt(position), to};
+      in.Ready(plan.key, plan.angles, plan.to.values, plan.to.scales);
+      return plan;
+    };
+    const auto load = [&](const Plan& plan) {
+      const uint2 packed = Quad::LoadBf16(plan.key);
+      return std::tuple(packed, KeyNorm(p.norm),
+                        QuadRotation(p.rotation, p.rope).Load(plan.angles));
+    };
+    const auto [plan, loaded] = PlanAndLoad<1, 1>(context, make_plan, load);
+    const auto& [packed, norm, rotation] = loaded;
+    if (!plan.to.values) return;
+    const Quad row = rotation.Apply(Quad::Unpack(norm.Apply(packed)));
+    const bool finite = StoreIndex(row.Pack(), p.pages.encoding, plan.to, true).finite;
+    context.CountIf(!finite & reporter, Fault::kNonFinite);
   }
 };
 

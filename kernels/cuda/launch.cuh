@@ -18,20 +18,36 @@ namespace attnprep::kernels::cuda {
 inline constexpr int32_t kFewTokens = 256;
 
 // Blocks may start while the kernel before is still running, which hides the launch. This waits for
-// its results, and then lets the next kernel start likewise. Only scouts touch memory before it.
+// its results, and then lets the next kernel start likewise. Nothing is written before it, and
+// what is read may be out of date.
 ATTNPREP_DEVICE void AwaitEarlierKernels() {
   asm volatile("griddepcontrol.wait;" : : : "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// The same, with `ready` worked out first. Left alone, the compiler moves that behind the wait,
+// where every instruction adds to the time.
+template <typename... Ready>
+ATTNPREP_DEVICE void AwaitEarlierKernels(Ready&... ready) {
+  Keep((Fixed(ready) ^ ...));
+  AwaitEarlierKernels();
 }
 
 template <typename P>
 struct Task {
   using Params = P;
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kBlocksPerSm = 8;  // At least; it caps the registers.
+  static constexpr int kRegisters = 64;  // At most, for each thread.
 
   // Whether Run calls AwaitEarlierKernels, after working out its addresses.
   static constexpr bool kAwaitsItself = false;
+
+  // Whether the usual form's Run (see usual.cuh) gets an EagerContext (see ahead.cuh).
+  static constexpr bool kWorksAhead = false;
+  // Whether the next kernel may start as soon as this one has, which gives it longer to work ahead.
+  // Its own wait still covers all earlier kernels, since no thread of this one ends without
+  // waiting.
+  static constexpr bool kStartsNextEarly = false;
 
   // Whether this task is the one for `p`, where an operation has several.
   static bool Takes(const P&) { return true; }
@@ -48,7 +64,9 @@ struct Task {
 };
 
 inline uint32_t ScoutsFor(int32_t tokens) { return tokens <= kFewTokens ? tokens : 0; }
-inline uint32_t BlocksOfWarps(int64_t warps) { return CeilDiv(warps, kBlockWarps); }
+inline uint32_t BlocksOfWarps(int64_t warps, int threads = kBlockThreads) {
+  return CeilDiv(warps, threads / kWarpLanes);
+}
 
 struct Destination {
   Context context;
@@ -75,7 +93,8 @@ struct Holder {
 template <typename... Tasks>
 struct Arguments : Holder<Tasks>... {
   static constexpr int kThreads = std::max({Tasks::kThreads...});
-  static constexpr int kBlocksPerSm = std::min({Tasks::kBlocksPerSm...});
+  static constexpr int kBlocksPerSm = 65536 / (std::max({Tasks::kRegisters...}) * kThreads);
+  static constexpr bool kStartsNextEarly = (Tasks::kStartsNextEarly || ...);
   static_assert(((Tasks::kThreads == kThreads) && ...));
 
   Context context;
@@ -95,7 +114,7 @@ struct Arguments : Holder<Tasks>... {
 #pragma unroll
     for (size_t i = 0; i < sizeof(*this) / 4; i += 16)
       mixed ^= reinterpret_cast<const uint32_t*>(this)[i];
-    if (mixed == 1) __nanosleep(0);  // Any effect will do to keep the reads.
+    Keep(mixed);
   }
 
  private:
@@ -125,6 +144,7 @@ struct Arguments : Holder<Tasks>... {
 template <typename A>
 __global__ void __launch_bounds__(A::kThreads, A::kBlocksPerSm)
     Kernel(const __grid_constant__ A arguments) {
+  if (A::kStartsNextEarly) asm volatile("griddepcontrol.launch_dependents;");
   if (blockIdx.x < arguments.scout_blocks) {
     arguments.Scout(blockIdx.x * (A::kThreads / kWarpLanes) + UniformWarp());
   } else {
@@ -147,6 +167,7 @@ template <typename... Tasks>
 cudaError_t LaunchTasks(const Destination& to, const Tasks&... tasks) {
   using A = Arguments<Tasks...>;
   (void)kRegistered<A>;
+
   const uint32_t cluster = std::max({tasks.cluster...});
   const uint32_t scout_blocks =
       RoundUp(CeilDiv((tasks.scouts + ...), A::kThreads / kWarpLanes), cluster);

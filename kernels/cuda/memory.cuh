@@ -39,15 +39,17 @@ ATTNPREP_DEVICE void Write(void* to, uint4 v) {
 }
 
 // One predicated instruction each, where the compiler would branch around the address too.
-ATTNPREP_DEVICE void ReadIf(bool condition, const int32_t* from, int32_t& value) {
+ATTNPREP_DEVICE int32_t ReadOr(bool condition, const int32_t* from, int32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.s32 %0, [%1]; }"
                : "+r"(value)
                : "l"(from), "r"(int{condition}));
+  return value;
 }
-ATTNPREP_DEVICE void ReadOnceIf(bool condition, const int32_t* from, int32_t& value) {
+ATTNPREP_DEVICE int32_t ReadOnceOr(bool condition, const int32_t* from, int32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.cs.s32 %0, [%1]; }"
                : "+r"(value)
                : "l"(from), "r"(int{condition}));
+  return value;
 }
 ATTNPREP_DEVICE void WriteIf(bool condition, int32_t* to, int32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p st.global.s32 [%0], %1; }"
@@ -62,9 +64,30 @@ ATTNPREP_DEVICE T* Computed(T* pointer) {
   return pointer;
 }
 
+// The same in place. Returns a word that depends on all of the value.
+template <typename T>
+ATTNPREP_DEVICE uint32_t Fixed(T*& pointer) {
+  const auto bits = reinterpret_cast<uintptr_t>(pointer = Computed(pointer));
+  return bits ^ bits >> 32;
+}
+ATTNPREP_DEVICE uint32_t Fixed(int32_t& value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Brings a line into L2.
 ATTNPREP_DEVICE void Prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+// The same for `bytes` bytes, with one instruction. Both are multiples of 16.
+ATTNPREP_DEVICE void PrefetchBulk(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes));
+}
+
+// Has `bits` loaded or worked out here, though nothing needs them yet. Any effect will do for that.
+ATTNPREP_DEVICE void Keep(uint32_t bits) {
+  if (bits == 0x9E3779B9) __nanosleep(0);
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -4,6 +4,7 @@
 
 #include "kernels/arguments.h"
 #include "kernels/cuda/warp.cuh"
+#include "kernels/pages.h"
 
 namespace attnprep::kernels::cuda {
 
@@ -13,6 +14,13 @@ inline constexpr int64_t kNoPosition = -1;
 template <typename T>
 ATTNPREP_DEVICE T Peek(const Vector<const T>& vector, int32_t i, T otherwise) {
   return i < vector.size ? __ldcg(&vector[i]) : otherwise;
+}
+
+// The slot of row `i` of `request`, or kNone.
+ATTNPREP_DEVICE int32_t PeekSlot(const BlockTable& table, int32_t request, int64_t i) {
+  const bool listed = IsPosition(i) & table.Has(request) & (table.Column(i) < table.width);
+  const uint32_t page = listed ? __ldcg(table.Row(request) + table.Column(i)) : table.pages;
+  return page < table.pages && !table.slot_map.data ? table.Slot(page, i) : kNone;
 }
 
 // The whole warp calls these.
@@ -26,6 +34,14 @@ ATTNPREP_DEVICE void PrefetchFloats(const Floats& floats, int32_t count) {
 }
 ATTNPREP_DEVICE void PrefetchAngles(const RopeTable& rope, int64_t position) {
   if (rope.Covers(position)) PrefetchFloats(rope.At(position), kRopeWidth);
+}
+
+template <typename... T>
+ATTNPREP_DEVICE void PrefetchVectors(const Vector<T>&... vectors) {
+  constexpr int32_t kAtMost = 1024;
+  (PrefetchLines(vectors.data,
+                 vectors.stride == sizeof(T) ? Min(vectors.size, kAtMost) * sizeof(T) : 0),
+   ...);
 }
 
 }  // namespace attnprep::kernels::cuda

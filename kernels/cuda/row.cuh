@@ -8,6 +8,12 @@
 
 namespace attnprep::kernels::cuda {
 
+// The gain that normalizes a row whose squares add up to `squares`.
+template <int kWidth>
+ATTNPREP_DEVICE float InverseRms(float squares, float eps) {
+  return rsqrtf(fmaf(squares, 1.0f / kWidth, eps));
+}
+
 template <int kWidth>
 struct Row {
   static constexpr int kLanes = kWidth / (2 * kChunk);
@@ -60,20 +66,6 @@ struct Row {
     Loaded4 parts_[4];
   };
 
-  // These two also take shared memory.
-  ATTNPREP_DEVICE static Row LoadFp32(const float* from) {
-    const auto* low = reinterpret_cast<const float4*>(from + Column(0));
-    const auto* high = reinterpret_cast<const float4*>(from + Column(1));
-    return {{Chunk::Join(low[0], low[1]), Chunk::Join(high[0], high[1])}};
-  }
-  ATTNPREP_DEVICE void StoreFp32(float* to) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kChunk; i += 4) {
-      *reinterpret_cast<float4*>(to + Column(i / kChunk) + i % kChunk) = {at(i), at(i + 1),
-                                                                          at(i + 2), at(i + 3)};
-    }
-  }
-
   template <Half kHalf = Half::kBf16>
   ATTNPREP_DEVICE Packed Pack() const {
     return {{halves[0].template Pack<kHalf>(), halves[1].template Pack<kHalf>()}};
@@ -117,17 +109,8 @@ struct Row {
     float sums[2] = {};
     Each([&](int i) { sums[i % 2] = fmaf(at(i), at(i), sums[i % 2]); });
     const float squares = SumOver<kLanes>(sums[0] + sums[1]);
-    Multiply(rsqrtf(fmaf(squares, 1.0f / kWidth, eps)));
+    Multiply(InverseRms<kWidth>(squares, eps));
     return IsFinite(squares);
-  }
-
-  ATTNPREP_DEVICE void LayerNorm(const Row& weight, const Row& bias, float eps) {
-    float sum = 0;
-    Each([&](int i) { sum += at(i); });
-    const float mean = SumOver<kLanes>(sum) * (1.0f / kWidth);
-    Each([&](int i) { at(i) -= mean; });
-    RmsNorm(eps);
-    Each([&](int i) { at(i) = fmaf(at(i), weight.at(i), bias.at(i)); });
   }
 
   // This thread's angles, for adjacent pairs. It waits for them, so load them last.
@@ -142,31 +125,41 @@ struct Row {
 using KvRow = Row<kKvWidth>;
 using IndexRow = Row<kIndexWidth>;
 
-// The Hadamard rotation of an index row, rounded to bf16.
-//
-// Its seven stages, one for each bit of a value's column, can run in any order. The tensor cores do
-// four at once, as a product with the 16 x 16 Hadamard matrix: their k index is made of a value's
-// place in its pair, two bits of its lane and a bit of its register, and two products give the
-// results back in that same arrangement.
-ATTNPREP_DEVICE IndexRow::Packed Hadamard(const IndexRow::Packed& packed) {
+// The Hadamard rotation of an index row has seven stages, one for each bit of a value's column,
+// which can run in any order. The tensor cores do four at once, as a product with the 16 x 16
+// Hadamard matrix: they mix four neighbouring values with those of the other lanes of a group of
+// four. `bf16` holds two such fours. The result is the first pair of each, or the `second`.
+ATTNPREP_DEVICE float4 TimesHadamard16(uint4 bf16, bool second) {
   // Entry (k, n) is negative if k and n share an odd number of bits. This lane holds k = 2 * (lane
   // % 4) and the next, for n = lane / 4; adding 8 to both negates them.
   constexpr uint32_t kOnes = 0x3F803F80;
   const int n = Lane() / 4;
   const uint32_t h = kOnes ^ (__popc(Lane() % 4 * 2 & n) % 2 ? kPairSigns : 0) ^ (n % 2) << 31;
+  float4 d;
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%10, %10, %10, %10};"
+      : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w)
+      : "r"(bf16.x), "r"(bf16.z), "r"(bf16.y), "r"(bf16.w), "r"(h),
+        "r"(second ? h ^ kPairSigns : h), "f"(0.0f));
+  return d;
+}
+
+// One stage, between lanes that are `lanes` apart.
+ATTNPREP_DEVICE float Butterfly(float x, int lanes) {
+  return fmaf(x, Lane() & lanes ? -1.0f : 1.0f, __shfl_xor_sync(kAllLanes, x, lanes));
+}
+
+// The whole rotation, rounded to bf16.
+ATTNPREP_DEVICE IndexRow::Packed Hadamard(const IndexRow::Packed& packed) {
   IndexRow row;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint4& a = packed.halves[i / 2];
-    float* d = &row.at(4 * i);
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%10, %10, %10, %10};"
-        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(h), "r"(i % 2 ? h ^ kPairSigns : h),
-          "f"(0.0f));
+  for (int half = 0; half < 2; ++half) {
+    const float4 a = TimesHadamard16(packed.halves[half], false);
+    const float4 b = TimesHadamard16(packed.halves[half], true);
+    row.halves[half] = {{a.x, a.y, b.x, b.y, a.z, a.w, b.z, b.w}};
   }
 #pragma unroll
-  for (const int stride : {2, kChunk}) {
+  for (const int stride : {4, kChunk}) {
     IndexRow::Each([&](int i) {
       if (i & stride) return;
       const float a = row.at(i), b = row.at(i | stride);
@@ -174,11 +167,7 @@ ATTNPREP_DEVICE IndexRow::Packed Hadamard(const IndexRow::Packed& packed) {
       row.at(i | stride) = a - b;
     });
   }
-  constexpr int kLastLanes = 4;
-  const float sign = Lane() & kLastLanes ? -1.0f : 1.0f;
-  IndexRow::Each([&](int i) {
-    row.at(i) = fmaf(row.at(i), sign, __shfl_xor_sync(kAllLanes, row.at(i), kLastLanes));
-  });
+  IndexRow::Each([&](int i) { row.at(i) = Butterfly(row.at(i), 4); });
   row.Multiply(kHadamardGain);
   return row.Pack();
 }

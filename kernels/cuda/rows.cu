@@ -4,13 +4,25 @@
 #include "kernels/cuda/ops.cuh"
 
 namespace attnprep::kernels::cuda {
+namespace {
+
+// Up to this many heads in all, each can have a warp and that warp a scheduler.
+constexpr int64_t kFewHeads = 512;
+
+}  // namespace
 
 cudaError_t Launch(const QNormRopeKvInsert& p, const Destination& to) {
-  return LaunchTasks(to, QNormRopeKvInsertTask<2>(p));
+  if (int64_t{p.tokens} * p.padded_heads <= kFewHeads) {
+    if (const auto error = LaunchIfUsual(to, QNormRopeKvInsertTask<1>(p))) return *error;
+  }
+  return LaunchUsualOrNot(to, QNormRopeKvInsertTask<2>(p));
 }
 
 cudaError_t Launch(const MlaInsert& p, const Destination& to) {
-  return LaunchTasks(to, MlaInsertTask(p));
+  if (p.slots.size <= kFewTokens) {
+    if (const auto error = LaunchIfUsual(to, MlaInsertTask<true>(p))) return *error;
+  }
+  return LaunchUsualOrNot(to, MlaInsertTask<false>(p));
 }
 
 cudaError_t Launch(const PackQuery& p, const Destination& to) {
@@ -18,11 +30,22 @@ cudaError_t Launch(const PackQuery& p, const Destination& to) {
 }
 
 cudaError_t Launch(const IndexQuery& p, const Destination& to) {
-  return LaunchTasks(to, IndexQueryTask(p));
+  const int64_t heads = int64_t{p.tokens} * p.heads;
+  if (heads <= 8 * kFewHeads) {
+    const auto error = heads <= kFewHeads ? LaunchIfUsual(to, FewIndexQueriesTask(p))
+                                          : LaunchIfUsual(to, IndexQueryTask<true>(p));
+    if (error) return *error;
+  }
+  return LaunchUsualOrNot(to, IndexQueryTask<false>(p));
 }
 
 cudaError_t Launch(const IndexKeyInsert& p, const Destination& to) {
-  return LaunchTasks(to, IndexKeyInsertTask(p));
+  // Its warps are so short that starting a small block for each four would take longer.
+  if (p.slots.size > 4 * kFewTokens) {
+    if (const auto error = LaunchIfUsual(to, IndexKeyInsertTask<2 * kBlockThreads>(p)))
+      return *error;
+  }
+  return LaunchUsualOrNot(to, IndexKeyInsertTask(p));
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -8,7 +8,6 @@ namespace {
 // One block for each request that a step can have. All of them share the padding and the copies.
 struct BeginStepTask : Task<BeginStep> {
   static constexpr int kThreads = 512;
-  static constexpr int kBlocksPerSm = 2;
   static constexpr uint32_t kLeastBlocks = 128;  // A fork copies a page of each of as many views.
 
   explicit BeginStepTask(const Params& params)
@@ -44,7 +43,6 @@ struct EndStepTask : Task<EndStep> {
 // A block moves a tile of the payload, with neighbouring threads on neighbouring vectors.
 struct PackPagesTask : Task<PackPages> {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerSm = 4;
   static constexpr int kTile = 8 * kThreads;
 
   explicit PackPagesTask(const Params& params)

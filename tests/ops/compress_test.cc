@@ -28,9 +28,9 @@ class Compressor {
         state_rows_(kind == Kind::kOnline128 ? 1 : 4),
         state_width_((length + 32) / state_rows_),
         hadamard_(width_ == 128 && box.Coin()),
-        format_(width_ == 128 ? box.OneOf({PAGE_FORMAT_INDEX_FP8, PAGE_FORMAT_INDEX_MXFP4})
-                              : box.OneOf({PAGE_FORMAT_KV584, PAGE_FORMAT_KV584, PAGE_FORMAT_BF16,
-                                           PAGE_FORMAT_FP8})),
+        format_(width_ == 128
+                    ? box.UsualOr({PAGE_FORMAT_INDEX_FP8, PAGE_FORMAT_INDEX_MXFP4})
+                    : box.UsualOr({PAGE_FORMAT_KV584, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8})),
         inputs_(box.Normals(sequences * length * row(), keys_ ? kBf16 : kFp32)),
         ape_(box.Normals(ratio_ * halves_ * width_)),
         weight_(box.Normals(width_)),
@@ -230,8 +230,9 @@ TEST_P(CompressTest, WildInputIsCountedAndStaysInItsRows) {
 
 TEST_P(CompressTest, SavedRowsGiveTheSameBytesForAnyChunking) {
   for (const Kind kind : {Kind::kMain4, Kind::kIndex4, Kind::kRows128, Kind::kPooledKeys}) {
-    const int length = IsRatio128(kind) ? 130 : 30;
-    Sandbox box(GetParam()), other(GetParam());
+    // On the GPU the whole is long enough for a prefill's kernels, and the chunks take a decode's.
+    const int length = GetParam() == "cuda" ? 520 : IsRatio128(kind) ? 130 : 30;
+    Sandbox box(GetParam(), 1, {.usual = true}), other(GetParam(), 1, {.usual = true});
     Compressor whole(box, kind, 1, length), chunked(other, kind, 1, length);
     whole.Step({{0, 0, length}});
     chunked.FeedInRandomSteps(1, length / 4);

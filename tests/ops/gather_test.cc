@@ -44,15 +44,13 @@ struct Requests {
   Settings settings;
 };
 
-void GatherKv(Sandbox& box, bool padded) {
-  const v1::PageFormat format =
-      box.OneOf({PAGE_FORMAT_KV584, PAGE_FORMAT_KV656, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
+void GatherKvAs(Sandbox& box, bool padded, v1::PageFormat format) {
   const int width = format == PAGE_FORMAT_KV584   ? 512
                     : format == PAGE_FORMAT_KV656 ? 576
                                                   : box.OneOf({512, 576});
   Requests r(box, format, absl::StrCat("width: ", width));
   // The room for a request; most of it stays untouched in a large gather.
-  const int each = box.options().large ? 17000 / r.batch : 35, offset = box.Between(0, 5),
+  const int each = box.options().large ? 2100 / r.batch : 35, offset = box.Between(0, 5),
             ratio = box.OneOf({1, 4});
   const double kv_scale = format == PAGE_FORMAT_FP8 ? 0.75 : 1;
   const Ints first = box.Draw(r.batch, 0, 9);
@@ -89,6 +87,12 @@ void GatherKv(Sandbox& box, bool padded) {
   }
 }
 
+void GatherKv(Sandbox& box, bool padded) {
+  for (const v1::PageFormat format :
+       {PAGE_FORMAT_KV584, PAGE_FORMAT_KV656, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8})
+    GatherKvAs(box, padded, format);
+}
+
 void GatherIndexKeys(Sandbox& box) {
   Requests r(box, box.OneOf({PAGE_FORMAT_INDEX_FP8, PAGE_FORMAT_INDEX_MXFP4}));
   Ints starts = {0}, slots;
@@ -96,8 +100,8 @@ void GatherIndexKeys(Sandbox& box) {
     starts.push_back(starts[b] + r.lengths[b]);
     for (int i = 0; i < r.lengths[b]; ++i) slots.push_back(r.Slot(b, i));
   }
-  const bool by_slots = box.Coin();
-  const int spare = by_slots ? 0 : 3;
+  const bool by_slots = box.UsualOr({false, true});
+  const int spare = by_slots ? 0 : box.options().large ? 33000 : 3;
   r.settings.insert(r.settings.end(),
                     {{"row_starts", box.Integers(kInt32, starts)}, {"rows", slots.size() + spare}});
   Outputs out = box.Run(
@@ -147,10 +151,10 @@ using GatherTest = DeviceTest;
 ON_BOTH_DEVICES(GatherTest);
 
 TEST_P(GatherTest, Padded) {
-  RunScenario([](Sandbox& box) { GatherKv(box, true); }, kExact, 10);
+  RunScenario([](Sandbox& box) { GatherKv(box, true); }, kExact, 4);
 }
 TEST_P(GatherTest, Packed) {
-  RunScenario([](Sandbox& box) { GatherKv(box, false); }, kExact, 10);
+  RunScenario([](Sandbox& box) { GatherKv(box, false); }, kExact, 4);
 }
 TEST_P(GatherTest, IndexKeys) { RunScenario(GatherIndexKeys, kExact); }
 TEST_P(GatherTest, OverlappingMoves) { RunScenario(MoveRows, kExact); }

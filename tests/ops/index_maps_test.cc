@@ -26,7 +26,7 @@ struct Lookup {
   Lookup(Sandbox& box, int rows)
       : tokens(box.options().large ? box.Between(1025, 1040) : box.Between(1, 9)),
         requests(box.Between(1, 4)),
-        page_rows(box.OneOf({2, 6, 64})),
+        page_rows(box.UsualOr({64, 2, 6})),
         width((rows + page_rows - 1) / page_rows),
         request(box.Draw(tokens, 0, requests - 1)),
         slots(box.Draw(tokens, -1, 5)),
@@ -68,8 +68,9 @@ Ints TopK(Sandbox& box, int tokens, int top_k, int rows) {
 }
 
 int Width(Sandbox& box) {
-  return box.options().large ? box.OneOf({512, 700})
-                             : box.OneOf({1, 192, 512, 513, 2048, 2176, 4224});
+  return box.options().large   ? box.OneOf({512, 700})
+         : box.options().usual ? box.OneOf({500, 512, 2048, 2176})
+                               : box.OneOf({1, 192, 512, 513, 2048, 2176, 4224});
 }
 
 void GlobalTopK(Sandbox& box) {
@@ -100,23 +101,26 @@ void GlobalTopK(Sandbox& box) {
 
 void Remap(Sandbox& box) {
   const Lookup l(box, 300);
-  const int top_k = Width(box), ranks = box.OneOf({1, 1, 3}), rank = box.Between(0, ranks - 1),
+  const int top_k = Width(box), ranks = box.UsualOr({1, 1, 3}), rank = box.Between(0, ranks - 1),
             interleave = box.Between(1, 2);
   const int stride = box.OneOf({0, 100});
   const bool compact = box.Coin(), safe = box.Coin();
-  const Ints indices = TopK(box, l.tokens, top_k, 300 * ranks), prefill = box.Draw(l.tokens, -2, 1),
-             starts = {0, 5000};
-  const Outputs out = box.Run("remap_indices",
-                              l.With({{"indices", box.Integers(kInt32, indices, {l.tokens, top_k})},
-                                      {"compact", int{compact}},
-                                      {"page_stride_rows", stride},
-                                      {"context_parallel.size", ranks},
-                                      {"context_parallel.rank", rank},
-                                      {"context_parallel.interleave", interleave},
-                                      {"context_parallel.rank_stride", 10000},
-                                      {"prefill_request", box.Integers(kInt32, prefill)},
-                                      {"prefill_starts", box.Integers(kInt32, starts)},
-                                      {"safe_lengths", int{safe}}}));
+  const bool mixed = box.UsualOr({false, true, true});
+  const Ints indices = TopK(box, l.tokens, top_k, 300 * ranks),
+             prefill = box.Draw(l.tokens, -2, mixed ? 1 : -1), starts = {0, 5000};
+  Settings settings = l.With({{"indices", box.Integers(kInt32, indices, {l.tokens, top_k})},
+                              {"compact", int{compact}},
+                              {"page_stride_rows", stride},
+                              {"context_parallel.size", ranks},
+                              {"context_parallel.rank", rank},
+                              {"context_parallel.interleave", interleave},
+                              {"context_parallel.rank_stride", 10000},
+                              {"safe_lengths", int{safe}}});
+  if (mixed) {
+    settings.insert(settings.end(), {{"prefill_request", box.Integers(kInt32, prefill)},
+                                     {"prefill_starts", box.Integers(kInt32, starts)}});
+  }
+  const Outputs out = box.Run("remap_indices", settings);
   if (box.options().wild) return;
 
   Rows want;

@@ -46,19 +46,23 @@ class Layers {
   }
   v1::Operation Compress(int ratio, int64_t width, bool online = false) {
     const int64_t projected = ratio == 4 ? 2 * width : width;
-    return Op("compress", width == 512 ? PAGE_FORMAT_KV584 : PAGE_FORMAT_INDEX_MXFP4,
-              {{"kv_score", Normal({2 * projected}, kFp32)},
-               {"ratio", ratio},
-               {"eps", 1e-6},
-               {"slots", positions_},
-               {"ape", box_.Floats(kFp32, {ratio, projected}, box_.Normals(ratio * projected))},
-               {"norm_weight", box_.Floats(kBf16, {width}, box_.Normals(width))},
-               {"token_to_request", box_.Integers(kInt32, Ints(tokens_))},
-               {"state.slots", positions_},
-               {"state.view", online ? box_.AddView(PAGE_FORMAT_ONLINE_STATE, 1, tokens_ + 1)
-                                     : box_.AddView(PAGE_FORMAT_STATE, 1, tokens_ + 1,
-                                                    absl::StrCat("width: ", 2 * projected))},
-               {"state.block_table.table", box_.Integers(kInt32, {0}, {1, 1})}});
+    return Op(
+        "compress",
+        width == 512           ? PAGE_FORMAT_KV584
+        : box_.options().usual ? PAGE_FORMAT_INDEX_FP8
+                               : PAGE_FORMAT_INDEX_MXFP4,
+        {{"kv_score", Normal({2 * projected}, kFp32)},
+         {"ratio", ratio},
+         {"eps", 1e-6},
+         {"slots", positions_},
+         {"ape", box_.Floats(kFp32, {ratio, projected}, box_.Normals(ratio * projected), true)},
+         {"norm_weight", box_.Floats(kBf16, {width}, box_.Normals(width))},
+         {"token_to_request", box_.Integers(kInt32, Ints(tokens_))},
+         {"state.slots", positions_},
+         {"state.view", online ? box_.AddView(PAGE_FORMAT_ONLINE_STATE, 1, tokens_ + 1)
+                               : box_.AddView(PAGE_FORMAT_STATE, 1, tokens_ + 1,
+                                              absl::StrCat("width: ", 2 * projected))},
+         {"state.block_table.table", box_.Integers(kInt32, {0}, {1, 1})}});
   }
 
   std::vector<Ops> All() {
@@ -95,9 +99,12 @@ using ListsTest = DeviceTest;
 ON_BOTH_DEVICES(ListsTest);
 
 TEST_P(ListsTest, ALayerInOneListGivesTheBytesOfItsOperationsAlone) {
-  for (const auto& [tokens, heads] :
-       {std::pair(9, 3), GetParam() == "cuda" ? std::pair(170, 22) : std::pair(1, 1)}) {
-    Sandbox together(GetParam()), apart(GetParam());
+  const bool cuda = GetParam() == "cuda";
+  const int many_tokens = cuda ? 170 : 1, many_heads = cuda ? 22 : 1;
+  for (const auto& [tokens, heads, options] : {std::tuple(9, 3, Sandbox::Options{.usual = true}),
+                                               {many_tokens, many_heads, {.usual = true}},
+                                               {many_tokens, 3, {.strided = true}}}) {
+    Sandbox together(GetParam(), 1, options), apart(GetParam(), 1, options);
     for (const Ops& ops : Layers(together, tokens, heads).All()) together.Run(ops);
     for (const Ops& ops : Layers(apart, tokens, heads).All()) {
       for (const v1::Operation& op : ops) apart.Run({op});

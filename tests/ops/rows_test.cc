@@ -15,7 +15,7 @@ struct Batch {
         pages(tokens / page_rows + 2),
         position(box.Draw(tokens, 0, 49)),
         slot(box.Distinct(tokens - box.Between(0, 1), pages * page_rows)),
-        table(box.RopeTable(50, box.OneOf({kFp32, kBf16}))),
+        table(box.RopeTable(50, box.UsualOr({kFp32, kBf16}))),
         angles(box.Decode(table).values) {
     for (int64_t& s : slot) s = box.Between(0, 5) ? s : -1;
     positions = box.Integers(kInt64, position);
@@ -57,9 +57,8 @@ Reals Heads(int64_t tokens, int heads, int padded, int width,
 
 void V4Insert(Sandbox& box) {
   const Batch b(box, 70);
-  const v1::DataType dtype = box.OneOf({kBf16, kBf16, kFp16});
-  const v1::PageFormat format =
-      box.OneOf({PAGE_FORMAT_KV584, PAGE_FORMAT_KV584, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
+  const v1::DataType dtype = box.UsualOr({kBf16, kBf16, kFp16});
+  const v1::PageFormat format = box.UsualOr({PAGE_FORMAT_KV584, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
   const bool fp8 = format == PAGE_FORMAT_FP8;
   const int heads = box.Between(1, 9),
             padded = box.options().large ? 64 : box.OneOf({heads, heads, 16});
@@ -95,13 +94,13 @@ void V4Insert(Sandbox& box) {
 }
 
 void MlaInsert(Sandbox& box, bool normalizes) {
-  const Batch b(box, 600);
+  const Batch b(box, 1030);
   const v1::PageFormat format =
-      box.OneOf({PAGE_FORMAT_KV656, PAGE_FORMAT_KV656, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
+      box.UsualOr({PAGE_FORMAT_KV656, PAGE_FORMAT_KV656, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
   const int rope_width = box.OneOf({64, 64, 0}),
             width = format == PAGE_FORMAT_KV656 ? 576 : 512 + rope_width;
   const bool rotates = rope_width > 0 && box.Coin(),
-             linear = format == PAGE_FORMAT_KV656 && box.Coin();
+             linear = format == PAGE_FORMAT_KV656 && box.UsualOr({false, true});
   const Reals latent = box.Normals(b.tokens * 512), k_rope = box.Normals(b.tokens * rope_width),
               weight = box.Normals(512);
   const v1::ViewRef view = box.AddView(
@@ -159,12 +158,13 @@ void PackQuery(Sandbox& box) {
 struct Indexer {
   Indexer(Sandbox& box, const Batch& b)
       : b(b),
-        fp8(box.Coin()),
+        fp8(box.UsualOr({true, false})),
         hadamard(box.Coin()),
         rotation(static_cast<v1::Rotation>(box.Between(0, 3))) {
-    view = box.AddView(fp8 ? PAGE_FORMAT_INDEX_FP8 : PAGE_FORMAT_INDEX_MXFP4, b.page_rows, b.pages,
-                       absl::StrCat("hadamard: ", int{hadamard},
-                                    fp8 && box.Coin() ? " scale_rule: SCALE_RULE_LINEAR" : ""));
+    view = box.AddView(
+        fp8 ? PAGE_FORMAT_INDEX_FP8 : PAGE_FORMAT_INDEX_MXFP4, b.page_rows, b.pages,
+        absl::StrCat("hadamard: ", int{hadamard},
+                     fp8 && box.UsualOr({false, true}) ? " scale_rule: SCALE_RULE_LINEAR" : ""));
   }
 
   Settings With(Settings settings) const {
@@ -189,7 +189,7 @@ struct Indexer {
 void IndexQuery(Sandbox& box) {
   const Batch b(box, box.OneOf({280, 550}));
   const Indexer indexer(box, b);
-  const int heads = box.options().large ? 61 : box.Between(1, 18);
+  const int heads = box.options().large ? 31 : box.OneOf({box.Between(1, 18), 64});
   const Reals q = box.Normals(b.tokens * heads * 128), w = box.Normals(b.tokens * heads);
   Outputs out = box.Run(
       "index_query",
@@ -212,14 +212,15 @@ void IndexQuery(Sandbox& box) {
 }
 
 void IndexKeyInsert(Sandbox& box, bool normalizes) {
-  const Batch b(box, 600);
+  const Batch b(box, 1030);
   const Indexer indexer(box, b);
   const Reals k = box.Normals(b.tokens * 128), weight = box.Normals(128), bias = box.Normals(128);
   Settings settings = {
       {"k", box.Floats(kBf16, {b.tokens, 128}, k)}, {"slots", b.slots}, {"eps", kRowEps}};
   if (normalizes) {
-    settings.insert(settings.end(), {{"norm_weight", box.Floats(kFp32, {128}, weight)},
-                                     {"norm_bias", box.Floats(kBf16, {128}, bias)}});
+    settings.insert(settings.end(),
+                    {{"norm_weight", box.Floats(kFp32, {128}, weight)},
+                     {"norm_bias", box.Floats(box.UsualOr({kFp32, kBf16}), {128}, bias)}});
   }
   box.Run("index_key_insert", indexer.With(settings));
   if (box.options().wild) return;

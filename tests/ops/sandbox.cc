@@ -1,7 +1,5 @@
 #include "tests/ops/sandbox.h"
 
-#include <cuda_runtime_api.h>
-
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -18,8 +16,6 @@ namespace {
 
 // Larger slabs start as zeros, which costs nothing until they are touched.
 constexpr uint64_t kMaxPoisoned = 1 << 30;
-
-void Cuda(int code) { CHECK_EQ(code, 0) << cudaGetErrorString(static_cast<cudaError_t>(code)); }
 
 int64_t Count(const auto& shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
@@ -42,12 +38,6 @@ Sandbox::Sandbox(const std::string& device, int seed, Options options)
       random_(seed),
       counters_(AddBuffer(sizeof(kernels::Counters), 0)),
       abort_(AddBuffer(sizeof(uint32_t), 0)) {}
-
-Sandbox::~Sandbox() {
-  for (const Buffer& buffer : buffers_) {
-    if (buffer.device) Cuda(cudaFree(buffer.device));
-  }
-}
 
 Ints Sandbox::Draw(int64_t n, int low, int high) {
   Ints values(n);
@@ -84,7 +74,7 @@ uint64_t Sandbox::AddBuffer(uint64_t bytes, uint8_t fill) {
   buffer.host.reset(static_cast<uint8_t*>(std::calloc(std::max<uint64_t>(bytes, 1), 1)));
   buffer.size = bytes;
   if (bytes <= kMaxPoisoned) std::memset(buffer.host.get(), fill, bytes);
-  if (cuda_) Cuda(cudaMalloc(&buffer.device, bytes));
+  if (cuda_) buffer.device = AllocateOnCuda(bytes);
   return buffers_.size() - 1;
 }
 
@@ -99,7 +89,8 @@ v1::Tensor Sandbox::Poisoned(v1::DataType dtype, const Shape& shape, bool dense)
   Shape strides(shape.size()), order(shape.size());
   std::iota(order.rbegin(), order.rend(), 0);
   if (gaps && shape.size() == 3 && Coin()) std::swap(order[1], order[2]);
-  int64_t stride = gaps && integer && shape.size() == 1 ? Between(1, 2) : 1, last = 0;
+  int64_t stride = gaps && integer && shape.size() == 1 ? Between(1 + options_.large, 2) : 1,
+          last = 0;
   for (const int64_t axis : order) {
     strides[axis] = stride;
     last += (shape[axis] - 1) * stride;
@@ -192,7 +183,8 @@ absl::StatusOr<std::span<std::byte>> Sandbox::Region(uint64_t id) {
   if (id >= buffers_.size()) return absl::NotFoundError(absl::StrCat("there is no region ", id));
   in_use_.insert(id);
   const Buffer& buffer = buffers_[id];
-  return std::span(static_cast<std::byte*>(cuda_ ? buffer.device : buffer.host.get()), buffer.size);
+  return std::span(static_cast<std::byte*>(cuda_ ? buffer.device.get() : buffer.host.get()),
+                   buffer.size);
 }
 
 absl::StatusOr<Sandbox::BoundView> Sandbox::View(const v1::ViewRef& ref) {
@@ -220,15 +212,7 @@ absl::StatusOr<Outputs> Sandbox::TryRun(const Ops& ops) {
   const kernels::Context context = {reinterpret_cast<kernels::Counters*>(Region(counters_)->data()),
                                     reinterpret_cast<uint32_t*>(Region(abort_)->data())};
   if (cuda_) {
-    for (const uint64_t id : in_use_) {
-      Cuda(cudaMemcpy(buffers_[id].device, Memory(id).data(), Memory(id).size(),
-                      cudaMemcpyHostToDevice));
-    }
-    Cuda(kernels::LaunchOnCuda(compiled.program, context, nullptr));
-    for (const uint64_t id : in_use_) {
-      Cuda(cudaMemcpy(Memory(id).data(), buffers_[id].device, Memory(id).size(),
-                      cudaMemcpyDeviceToHost));
-    }
+    RunOnCuda(compiled.program, context);
   } else {
     if (on_cpu_run) on_cpu_run(*this, ops);
     kernels::RunOnCpu(compiled.program, context);
@@ -345,20 +329,21 @@ void Sandbox::ExpectSameAs(Sandbox& other, bool exactly) {
 }
 
 void DeviceTest::SetUp() {
-  int devices = 0;
-  if (GetParam() == "cuda" && (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0)) {
-    GTEST_SKIP() << "There is no GPU.";
-  }
+  if (GetParam() == "cuda" && !HasGpu()) GTEST_SKIP() << "There is no GPU.";
 }
 
 void DeviceTest::RunScenario(const std::function<void(Sandbox&)>& scenario, Agreement agreement,
                              int seeds) {
   const bool cuda = GetParam() == "cuda";
-  // Sizes choose among kernels only on the GPU.
-  for (int seed = 0; seed < (cuda ? 2 * seeds + 2 : seeds) && !HasFailure(); ++seed) {
+  // Only the GPU has kernels for each size, and for the usual settings.
+  const int general = cuda ? seeds + 2 : seeds, all = cuda ? general + seeds + 2 : general;
+  for (int seed = 0; seed < all && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
-    const Sandbox::Options options = {
-        .strided = seed % 2 == 1, .wild = seed % 4 == 3, .large = seed >= 2 * seeds - 2};
+    const bool usual = seed >= general;
+    const Sandbox::Options options = {.strided = !usual && seed % 2 == 1,
+                                      .wild = seed % 4 == 3,
+                                      .large = cuda && seed >= (usual ? all : general) - 2,
+                                      .usual = usual};
     Sandbox first(GetParam(), seed, options), again(GetParam(), seed, options);
     scenario(first);
     if (!options.wild) {

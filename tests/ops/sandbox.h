@@ -36,6 +36,9 @@ inline constexpr v1::DataType kBf16 = v1::DATA_TYPE_BFLOAT16, kFp16 = v1::DATA_T
 
 // Every tensor ends where its allocation does, so that sanitizers see a read past it. Memory that
 // no value was given for holds kPoison, which is NaN in every float format.
+//
+// On CUDA, inputs arrive only after the first kernel has started: until it has waited for the one
+// before, it sees poison, and integers of which some are wrong.
 class Sandbox : public runtime::Resolver {
  public:
   static constexpr uint8_t kPoison = 0xFF;
@@ -44,11 +47,11 @@ class Sandbox : public runtime::Resolver {
     bool strided = false;  // Tensors get gaps between rows, and views between pages.
     bool wild = false;     // Some integers of every input are replaced by ones far out of range.
     bool large = false;    // Scenarios choose sizes that take the kernels for prefill.
+    bool usual = false;    // Scenarios choose the settings for which kernels have a usual form.
   };
 
   explicit Sandbox(const std::string& device) : Sandbox(device, 1, {}) {}
   Sandbox(const std::string& device, int seed, Options options);
-  ~Sandbox() override;
 
   const Options& options() const { return options_; }
   int Between(int low, int high) { return low + random_() % (high - low + 1); }
@@ -56,6 +59,11 @@ class Sandbox : public runtime::Resolver {
   template <typename T>
   T OneOf(std::initializer_list<T> choices) {
     return choices.begin()[Between(0, choices.size() - 1)];
+  }
+  // The first choice is the usual one.
+  template <typename T>
+  T UsualOr(std::initializer_list<T> choices) {
+    return options_.usual ? *choices.begin() : OneOf(choices);
   }
   // `n` numbers from `low` to `high`; or `n` distinct ones below `bound`.
   Ints Draw(int64_t n, int low, int high);
@@ -104,16 +112,21 @@ class Sandbox : public runtime::Resolver {
   absl::StatusOr<std::byte*> Scratch(uint64_t bytes) override { return Lease(bytes)->data; }
 
  private:
+  using CudaMemory = std::shared_ptr<void>;
+
   struct Buffer {
     std::unique_ptr<uint8_t, decltype(&std::free)> host{nullptr, std::free};
     uint64_t size = 0;
-    void* device = nullptr;
+    CudaMemory device;
     v1::DataType dtype = v1::DATA_TYPE_UINT8;
     v1::View view;
 
     std::span<uint8_t> bytes() const { return {host.get(), size}; }
   };
 
+  static CudaMemory AllocateOnCuda(uint64_t bytes);
+  void RunOnCuda(const kernels::Program& program, const kernels::Context& context);
+  Bytes OutOfDate(uint64_t id, int one_in);
   uint64_t AddBuffer(uint64_t bytes, uint8_t fill = kPoison);
   void ForEachElement(const v1::Tensor& tensor,
                       const std::function<void(int64_t, uint8_t*, int)>& visit);
@@ -133,6 +146,7 @@ class DeviceTest : public testing::TestWithParam<std::string> {
  protected:
   enum Agreement : uint8_t { kExact, kRounding };
 
+  static bool HasGpu();
   void SetUp() override;
 
   // Runs `scenario` with several seeds, twice each: the two runs must give the same bytes, and
