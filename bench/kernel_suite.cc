@@ -6,15 +6,15 @@
 
 namespace attnprep::bench {
 
-absl::Status BenchKernels(Client& client, Report& report) {
+absl::Status BenchKernels(Client& client, Report& report, std::string_view only) {
   if (client.server().device().kind() != v1::DEVICE_KIND_CUDA) {
     absl::PrintF("  skipped: the CPU device's kernels are not tuned\n");
     return absl::OkStatus();
   }
   // This makes the service's GPU the thread's current one.
   ABSL_RETURN_IF_ERROR(client.device().NewStream().status());
-  return MeasureKernels([&](const KernelTiming& timing) {
-    report.Add(absl::StrFormat("%s, %d tokens", timing.name, timing.tokens),
+  return MeasureKernels(only, [&](const KernelTiming& timing) {
+    report.Add(timing.name,
                {{"us", timing.microseconds},
                 {"megabytes", timing.bytes / 1e6},
                 {"copy_us", timing.copy_microseconds},

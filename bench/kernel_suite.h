@@ -8,7 +8,8 @@
 namespace attnprep::bench {
 
 // Every operation and fused layer beside a copy, in this process, on the service's GPU.
-absl::Status BenchKernels(Client& client, Report& report);
+// Only the rows whose name contains `only` are timed.
+absl::Status BenchKernels(Client& client, Report& report, std::string_view only);
 
 }  // namespace attnprep::bench
 

@@ -13,6 +13,8 @@
 #include "cli/target.h"
 #include "runtime/text.h"
 
+ABSL_FLAG(std::string, only, "", "Of the kernels, time only the rows whose name contains this.");
+
 namespace attnprep::cli {
 namespace {
 
@@ -21,9 +23,15 @@ struct Suite {
   absl::Status (*run)(Client&, bench::Report&);
 };
 
+absl::Status BenchKernels(Client& client, bench::Report& report) {
+  return bench::BenchKernels(client, report, absl::GetFlag(FLAGS_only));
+}
+
 constexpr Suite kSuites[] = {
-    {"kernels", bench::BenchKernels},     {"calls", bench::BenchCalls},
-    {"sequences", bench::BenchSequences}, {"plans", bench::BenchPlans},
+    {"kernels", BenchKernels},
+    {"calls", bench::BenchCalls},
+    {"sequences", bench::BenchSequences},
+    {"plans", bench::BenchPlans},
     {"step", bench::BenchDecodeStep},
 };
 

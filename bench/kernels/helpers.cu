@@ -54,9 +54,8 @@ __global__ void CopyKernel(uint4* to, const uint4* from, size_t n) {
 
 __global__ void SweepKernel(const uint4* from, size_t n) {
   if (Item() >= n) return;
-  uint4 value;
-  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+  asm volatile("{ .reg .b32 a, b, c, d; ld.volatile.global.v4.u32 {a, b, c, d}, [%0]; }"
+               :
                : "l"(from + Item()));
 }
 

@@ -4,6 +4,8 @@
 #include <memory>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "bench/kernels/cases.h"
 #include "bench/kernels/helpers.h"
 
@@ -110,7 +112,8 @@ absl::Status CheckNothingDropped(const kernels::Context& context) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<KernelTiming> Measure(Timer& timer, const Case& benchmark, int tokens) {
+absl::StatusOr<KernelTiming> Measure(Timer& timer, const std::string& name, const Case& benchmark,
+                                     int tokens) {
   Inputs inputs(timer.memory());
   const kernels::Context context = {
       reinterpret_cast<kernels::Counters*>(inputs.Take(sizeof(kernels::Counters)))};
@@ -124,7 +127,7 @@ absl::StatusOr<KernelTiming> Measure(Timer& timer, const Case& benchmark, int to
     programs.push_back(compiled.program);
     bytes += workload.bytes;
   }
-  KernelTiming timing = {benchmark.name, tokens, bytes / std::ssize(programs)};
+  KernelTiming timing = {name, bytes / std::ssize(programs)};
   ABSL_ASSIGN_OR_RETURN(timing.microseconds,
                         timer.Time(programs.size(), [&](size_t i, cudaStream_t stream) {
                           return kernels::LaunchOnCuda(programs[i], context, stream);
@@ -136,13 +139,16 @@ absl::StatusOr<KernelTiming> Measure(Timer& timer, const Case& benchmark, int to
 
 }  // namespace
 
-absl::Status MeasureKernels(const std::function<void(const KernelTiming&)>& report) {
+absl::Status MeasureKernels(std::string_view only,
+                            const std::function<void(const KernelTiming&)>& report) {
   Timer timer;
   ABSL_RETURN_IF_ERROR(timer.Open());
   for (const Case& benchmark : KernelCases()) {
     for (const int tokens : benchmark.tokens) {
-      ABSL_ASSIGN_OR_RETURN(const KernelTiming timing, Measure(timer, benchmark, tokens),
-                            _ << benchmark.name << " at " << tokens << " tokens");
+      const std::string name = absl::StrCat(benchmark.name, ", ", tokens, " tokens");
+      if (!absl::StrContains(name, only)) continue;
+      ABSL_ASSIGN_OR_RETURN(const KernelTiming timing, Measure(timer, name, benchmark, tokens),
+                            _ << name);
       report(timing);
     }
   }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -11,15 +12,16 @@
 namespace attnprep::bench {
 
 struct KernelTiming {
-  std::string_view name;
-  int tokens;
+  std::string name;
   int64_t bytes;  // The least that it must read and write.
   double microseconds;
   double copy_microseconds;
 };
 
-// Runs every case on the current CUDA device, which needs 12 GiB free.
-absl::Status MeasureKernels(const std::function<void(const KernelTiming&)>& report);
+// Runs the cases whose name, such as "compress/4, 32 tokens", contains `only`. They run on the
+// current CUDA device, which needs 12 GiB free.
+absl::Status MeasureKernels(std::string_view only,
+                            const std::function<void(const KernelTiming&)>& report);
 
 }  // namespace attnprep::bench
 
