@@ -194,19 +194,16 @@ struct CompressedSlots {
   BlockTable table;
   Vector<int64_t> out;
 
-  ATTNPREP_HD void Run(int32_t t, const Context& context) const {
-    const int64_t position = positions[t];
-    const int32_t request = requests[t];
-    int32_t slot = kNone;
-    if (live(t, context) & !context.Aborted()) {
-      if (!IsPosition(position)) {
-        slot = Failed(Fault::kPosition);
-      } else if (ratio.Remainder(position + 1) == 0) {
-        slot = table.Find(request, ratio.Quotient(position), context);
-      }
-    }
-    CountIfFailed(slot, context);
-    out[t] = slot < 0 ? kNone : slot;
+  template <typename In>
+  ATTNPREP_HD int32_t SlotOf(int32_t t, const In& context) const {
+    const int64_t position = positions.Get(t, context);
+    const int32_t request = requests.Get(t, context);
+    const bool counts = live(t, context) & !context.Aborted();
+    const bool ends_group = IsPosition(position) & (ratio.Remainder(position + 1) == 0);
+    const int32_t slot =
+        table.Find(request, ratio.Quotient(position), context, counts & ends_group);
+    CountIfFailed(counts & !IsPosition(position) ? Failed(Fault::kPosition) : slot, context);
+    return slot < 0 ? kNone : slot;
   }
 };
 

@@ -48,7 +48,7 @@ void Run(const IndexMap& p, const Context& context) {
 }
 
 void Run(const CompressedSlots& p, const Context& context) {
-  for (int32_t t = 0; t < p.out.size; ++t) p.Run(t, context);
+  for (int32_t t = 0; t < p.out.size; ++t) p.out[t] = p.SlotOf(t, context);
 }
 
 void Run(const MaskEmptyRows& p, const Context&) {

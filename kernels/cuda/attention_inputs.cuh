@@ -83,7 +83,6 @@ struct Placement {
 template <int kHeads, int kBlockSize = kBlockThreads>
 struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   static constexpr int kThreads = kBlockSize;
-
   static constexpr bool kAwaitsItself = true;
 
   uint32_t kv_blocks = 0;

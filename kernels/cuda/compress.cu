@@ -14,7 +14,7 @@ cudaError_t Launch(const Compress& p, const Destination& to) {
 }
 
 cudaError_t Launch(const PoolIndexKeys& p, const Destination& to) {
-  return LaunchTasks(to, PoolIndexKeysTask(p));
+  return LaunchUsualOrNot(to, PoolIndexKeysTask(p));
 }
 
 }  // namespace attnprep::kernels::cuda

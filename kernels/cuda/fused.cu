@@ -25,15 +25,17 @@ bool Take(std::vector<const Op*>& ops, T& task) {
 }
 
 // Beyond this, separate launches are faster: each gets the occupancy that suits it.
-constexpr uint32_t kMaxBlocks = 8192;
+constexpr uint64_t kMaxThreads = 1 << 20;
 
-// Empty if fewer than two operations fit, or if they have more than kMaxBlocks blocks.
+// Empty if fewer than two operations fit, or if they have more than kMaxThreads threads.
 template <typename... Tasks>
 std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, Destination to) {
   std::vector<const Op*> rest = pending;
   return std::apply(
       [&](Tasks... tasks) -> std::optional<cudaError_t> {
-        if ((Take(rest, tasks) + ...) < 2 || (uint64_t{tasks.blocks} + ...) > kMaxBlocks) return {};
+        if ((Take(rest, tasks) + ...) < 2 ||
+            ((uint64_t{tasks.blocks} * Tasks::kThreads) + ...) > kMaxThreads)
+          return {};
         pending = rest;
         if (!pending.empty()) to.signal = {};
         return LaunchUsualOrNot(to, tasks...);

@@ -260,12 +260,23 @@ struct IndexMapTask : Task<IndexMap> {
 
 // One thread for each token.
 struct CompressedSlotsTask : Task<CompressedSlots> {
+  static constexpr bool kAwaitsItself = true;
+  static constexpr bool kWorksAhead = true;
+
   explicit CompressedSlotsTask(const Params& params)
       : Task{.blocks = static_cast<uint32_t>(CeilDiv(params.out.size, kThreads)), .p = params} {}
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Dense(p.positions, p.requests, p.live.flags, p.live.slots, p.out);
+    form.Absent(p.table.slot_map);
+  }
+
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
     const int32_t t = block * kThreads + threadIdx.x;
-    if (t < p.out.size) p.Run(t, context);
+    const auto find = [&](const auto& in) { return t < p.out.size ? p.SlotOf(t, in) : kNone; };
+    const int32_t slot = PlanAndLoad<kWarpLanes, 8>(context, find, [](int32_t) { return 0; }).first;
+    if (t < p.out.size) p.out[t] = slot;
   }
 };
 
@@ -317,7 +328,7 @@ cudaError_t Launch(const IndexMap& p, const Destination& to) {
 }
 
 cudaError_t Launch(const CompressedSlots& p, const Destination& to) {
-  return LaunchTasks(to, CompressedSlotsTask(p));
+  return LaunchUsualOrNot(to, CompressedSlotsTask(p));
 }
 
 cudaError_t Launch(const MaskEmptyRows& p, const Destination& to) {

@@ -12,6 +12,7 @@ namespace attnprep::kernels::cuda {
 struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   static constexpr int kRegisters = 80;
   static constexpr bool kAwaitsItself = true;
+  static constexpr bool kWorksAhead = true;
   static constexpr int kMembers = 4;
 
   Workers emitters;
@@ -40,7 +41,8 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
       PrefetchSaved(p.groups, token, kMembers - 1);
   }
 
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
     const int32_t worker = GridWarp(block);
     if (worker < emitters.count()) {
       return emitters.ForEach(
@@ -66,49 +68,64 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     return {Quad::LoadBf16(p.k.At(t)), Quad::LoadBf16(p.gate.At(t))};
   }
 
-  ATTNPREP_DEVICE void Emit(int32_t t, const Context& context) const {
-    AwaitEarlierKernels(t);
-    const KeyNorm norm(p.norm);
-    Input inputs[kMembers];
-#pragma unroll
-    for (int j = 0; j < kMembers; ++j) inputs[j] = Load(max(t - (kMembers - 1) + j, 0));
-    // Lane j finds member j.
-    const int back = kMembers - 1 - Lane() % kMembers;
-    const Token token = p.groups.At(t);
-    const uint32_t fresh = __ballot_sync(kAllLanes, p.groups.InStep(token, -back));
-    if (!p.groups.Emits(token)) return;
-    const float* mine =
-        p.groups.Saved(token, back, context, Lane() < kMembers, !(fresh >> Lane() & 1));
-    const RowAddress to = p.pages.ForWrite(p.groups.slots.Or(t, kNone), context, Lane() == 0);
+  struct Plan {
+    int32_t fresh;       // Whether member j is in this step, in lane j.
+    const float* saved;  // Or else its row.
+    RowAddress to;
+  };
 
+  template <typename In>
+  ATTNPREP_DEVICE Plan PlanFor(int32_t t, const In& in) const {
+    const int back = kMembers - 1 - Lane() % kMembers;
+    const Token token = p.groups.At(t, in);
+    const int64_t slot = p.groups.slots.Or(t, kNone, in);
+    const bool emits = p.groups.Emits(token, slot), fresh = p.groups.InStep(token, -back, in);
+    Plan plan = {fresh, p.groups.Saved(token, back, in, Lane() < kMembers, emits & !fresh),
+                 p.pages.ForWrite(emits ? slot : kNone, in, Lane() == 0)};
+    in.Ready(plan.fresh, plan.saved, plan.to.values, plan.to.scales);
+    return plan;
+  }
+
+  ATTNPREP_DEVICE Quad Pool(int32_t t, const Plan& plan) const {
     const auto load = [](const float* row) { return Quad::Of(Read<float4>(row + Quad::Column())); };
-    Quad keys[kMembers], gates[kMembers];
+    const uint32_t fresh = __ballot_sync(kAllLanes, plan.fresh);
+    const KeyNorm norm(p.norm);
+    Input inputs[kMembers] = {};
+    Quad keys[kMembers] = {}, gates[kMembers];
 #pragma unroll
     for (int j = 0; j < kMembers; ++j) {
-      keys[j] = {};
       gates[j] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-      if (const float* saved = FromLane(mine, j)) {
+      if (fresh >> j & 1) inputs[j] = Load(t - (kMembers - 1) + j);
+      if (const float* saved = FromLane(plan.saved, j)) {
         keys[j] = load(saved);
         gates[j] = load(saved + kIndexWidth);
       }
     }
 #pragma unroll
     for (int j = 0; j < kMembers; ++j) {
+      const Quad ape = load(p.ape + j * kIndexWidth);
       if (fresh >> j & 1) {
         keys[j] = Quad::Unpack(norm.Apply(inputs[j].key));
         gates[j] = Quad::Unpack(inputs[j].gate);
       }
-      const Quad ape = load(p.ape + j * kIndexWidth);
       gates[j] = Quad::Make([&](int i) { return gates[j].v[i] + ape.v[i]; });
     }
-    const Quad pooled = Quad::Make([&](int i) {
+    return Quad::Make([&](int i) {
       Pooling pooling = Pooling::Empty();
       pooling.Add({gates[0].v[i], gates[1].v[i], gates[2].v[i], gates[3].v[i]},
                   {keys[0].v[i], keys[1].v[i], keys[2].v[i], keys[3].v[i]});
       return pooling.Mean();
     });
-    const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, to, to.values).finite;
-    context.CountIf(!finite && to.values && Lane() == 0, Fault::kNonFinite);
+  }
+
+  template <typename In>
+  ATTNPREP_DEVICE void Emit(int32_t t, const In& context) const {
+    const auto [plan, pooled] = PlanAndLoad<kMembers, 2>(
+        context, [&](const auto& in) { return PlanFor(t, in); },
+        [&](const Plan& planned) { return planned.to.values ? Pool(t, planned) : Quad{}; });
+    if (!plan.to.values) return;
+    const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, plan.to, true).finite;
+    context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
   }
 };
 

@@ -1,5 +1,5 @@
-// An index row spread over a whole warp, four neighbouring values in each lane. It takes more
-// instructions than a quarter of IndexRow's, but a third of the time from its load to its store.
+// An index row spread over a whole warp, four neighbouring values in each lane. Four rows take
+// more instructions than as IndexRows, but one gets from its load to its store sooner.
 // All lanes of the warp call every method together.
 #ifndef ATTNPREP_KERNELS_CUDA_QUAD_CUH_
 #define ATTNPREP_KERNELS_CUDA_QUAD_CUH_
