@@ -38,20 +38,21 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> int:
-    """Fails if attnprep did, but not if a peer did."""
+    """Fails if attnprep did, but not if a peer or the baseline did."""
     options = _parse()
     versions = {peer: _version(package) for peer, (_, package) in workers.PEERS.items()}
     peers = [peer for peer, version in versions.items() if version]
     versions.update(PyTorch=torch.__version__, Triton=_version("triton"), CUDA=torch.version.cuda)
     wanted = [(name, tokens) for name in options.cases for tokens in CASES[name].tokens]
 
-    team = [workers.Worker(name) for name in (workers.PLAIN, workers.ROTATING, *peers)]
+    others = [report.BASELINE, *peers]
+    team = [workers.Worker(name) for name in (workers.PLAIN, workers.ROTATING, *others)]
     output: dict[str, Any] = team[0].ask("card")
     if "error" in output:
         sys.exit(f"cannot run attnprep on a GPU: {output['error']}")
     print(output["card"], *(f"{k} {v or 'not installed'}" for k, v in versions.items()), sep=", ")
     if options.warm:
-        workers.warm(peers, wanted)
+        workers.warm(others, wanted)
 
     rows: list[report.Row] = []
     print(report.HEADING, flush=True)
@@ -73,7 +74,7 @@ def main() -> int:
     failed = [(row, name) for row in rows for name, side in row["sides"].items() if "error" in side]
     for row, name in failed:
         print(f"{name} failed {row['case']} at {row['tokens']}: {row['sides'][name]['error']}")
-    return any(name not in peers for _, name in failed)
+    return any(name not in others for _, name in failed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from bench.peers import inputs
 from bench.peers.side import Side, Work
 
@@ -21,6 +23,7 @@ class Case:
 
     stages: list[list[Operation]]
     tokens: tuple[int, ...] = (1, 32, 256, 8192)
+    has_baseline: bool = False  # No peer has a kernel for it, so torch.compile stands in.
 
     @property
     def is_single(self) -> bool:
@@ -28,7 +31,8 @@ class Case:
 
     @property
     def has_indexer(self) -> bool:
-        return any(op in (_INDEX_QUERY, _COMPRESS_INDEX) for stage in self.stages for op in stage)
+        rotated = (_INDEX_QUERY, _INDEX_QUERY_MXFP4, _COMPRESS_INDEX)
+        return any(op in rotated for stage in self.stages for op in stage)
 
     def stages_of(self, side: Side) -> list[list[Operation]]:
         skips = side.remaps_in_selection and not self.is_single
@@ -56,6 +60,7 @@ _COMPRESS_4 = _op("compress", inputs.Compressor, ratio=4, width=512)
 _COMPRESS_INDEX = _op("compress", inputs.Compressor, ratio=4, width=128)
 _COMPRESS_128 = _op("compress", inputs.Compressor, ratio=128, width=512)
 _INDEX_QUERY = _op("index_query", inputs.IndexQuery)
+_INDEX_QUERY_MXFP4 = _op("index_query_mxfp4", inputs.IndexQuery)
 _GLOBAL_TOPK = _op("global_topk", inputs.TopK, top_k=512, ratio=4)
 _LAYER_4 = [_INSERT, _COMPRESS_4, _COMPRESS_INDEX, _INDEX_QUERY]
 _LAYER_128 = [_INSERT, _COMPRESS_128]
@@ -67,19 +72,33 @@ CASES = {
     "compress/4_index": Case([[_COMPRESS_INDEX]]),
     "compress/128": Case([[_COMPRESS_128]]),
     "index_query/fp8": Case([[_INDEX_QUERY]]),
+    "index_query/mxfp4": Case([[_INDEX_QUERY_MXFP4]]),
+    "pool_index_keys": Case([[_op("pool_index_keys", inputs.PooledKeys)]]),
     "global_topk/512": Case([[_GLOBAL_TOPK]]),
     "remap_indices/2048": Case(
         [[_op("remap_indices", inputs.TopK, top_k=2048, ratio=1, counted=False)]]
     ),
     "remap_indices/2176_compact": Case([[_op("remap_indices", inputs.TopK, top_k=2176, ratio=1)]]),
     "mla_insert/kv656": Case([[_op("mla_insert", inputs.Latents)]]),
+    "pack_query/bf16": Case([[_op("pack_query", inputs.QueryParts, dtype=torch.bfloat16)]]),
+    "pack_query/fp8": Case([[_op("pack_query", inputs.QueryParts, dtype=torch.float8_e4m3fn)]]),
     "index_key_insert": Case([[_op("index_key_insert", inputs.IndexKeys)]]),
     "window_indices": Case([[Operation("window_indices", lambda batch: batch)]]),
     "combine_topk_window": Case([[_op("combine_topk_window", inputs.PrefillIndices)]]),
+    "compressed_indices": Case([[_op("compressed_indices", inputs.CompressedRows, ratio=128)]]),
+    "compressed_slots": Case([[_op("compressed_slots", inputs.CompressedRows, ratio=4)]]),
+    "expand_pools": Case([[_op("expand_pools", inputs.SelectedPools)]]),
+    "mask_empty_rows": Case([[_op("mask_empty_rows", inputs.Attended)]]),
+    "move_rows/kv656": Case([[_op("move_rows", inputs.Moves, layouts=("KV656",))]], (1, 32, 256)),
     "gather_padded/kv584": _gather("gather_padded", "KV584"),
     "gather_packed/kv656": _gather("gather_packed", "KV656"),
     "gather_index_keys": _gather("gather_index_keys", "INDEX_FP8"),
     "layer/v4_ratio_4": Case([_LAYER_4]),
     "layer/v4_ratio_128": Case([_LAYER_128]),
     "step/v4_flash": Case([[_INSERT]] * 2 + [*_SELECTING, _LAYER_128] * 20 + _SELECTING, (32,)),
+    "move_rows/kv656_and_index": Case(
+        [[_op("move_rows", inputs.Moves, layouts=("KV656", "INDEX_FP8"))]],
+        (32, 256),
+        has_baseline=True,
+    ),
 }

@@ -14,6 +14,7 @@ MAX_DECODE = 256
 PAGE_ROWS = 64
 HEADS = 64
 WINDOW = 128
+POOL = 4  # Tokens in a pooled index key.
 EPS = 1e-6
 ROW_BYTES = {"KV584": 584, "KV656": 656, "INDEX_FP8": 132}
 
@@ -220,6 +221,92 @@ class Latents:
         self.latent = batch.normal(batch.tokens, 512)
         self.k_rope = batch.normal(batch.tokens, 64)
         self.out = Destination(batch, "KV656")
+
+
+class QueryParts:
+    """V3.2's query, already rotated. `nope` is a batched product's, so it lies head by head."""
+
+    def __init__(self, batch: Batch, dtype: torch.dtype) -> None:
+        self.nope = batch.normal(HEADS, batch.tokens, 512).transpose(0, 1)
+        self.rope = batch.normal(batch.tokens, HEADS, 64)
+        self.is_fp8 = dtype == torch.float8_e4m3fn
+
+    def empty(self) -> Tensor:
+        dtype = torch.float8_e4m3fn if self.is_fp8 else torch.bfloat16
+        return self.rope.new_empty(len(self.rope), HEADS, 576, dtype=dtype)
+
+
+class PooledKeys:
+    """GLM-5.3-Flash's keys, already normalized. A prefill chunk holds whole pools.
+
+    `history` is [keys or gates, owners, POOL, 128], by position modulo POOL. Engines reserve
+    number 0, so sequence i is owner i + 1, and in a decode batch it writes page i + 1.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.k, self.gate = batch.normal(2, batch.tokens, 128)
+        self.ape = batch.normal(POOL, 128, dtype=torch.float32)
+        self.history = batch.normal(2, batch.sequences + 1, POOL, 128)
+        self.owners, self.history_slots = batch.requests + 1, batch.ring_slots(POOL) + POOL
+        self.out = Destination(batch, "INDEX_FP8", POOL)
+        self.out.data = torch.nn.functional.pad(self.out.data, (0, 0, 1, 0))
+        self.out.slots[self.out.slots >= 0] += PAGE_ROWS
+
+    def table(self, pages_each: int, width: int) -> Tensor:
+        """Returns a row for each sequence, which goes round its owner's pages."""
+        return ring_table(self.batch.sequences + 1, pages_each, width, self.batch.device)[1:]
+
+    def by_pool(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns a prefill chunk's keys and gates as [pools, POOL, 128], and each pool's slot."""
+        slots = self.out.slots[POOL - 1 :: POOL].contiguous()
+        return self.k.view(-1, POOL, 128), self.gate.view(-1, POOL, 128), slots
+
+
+class CompressedRows:
+    """Where a compressor's rows lie, in pages that each cover PAGE_TOKENS tokens."""
+
+    PAGE_TOKENS = 256
+
+    def __init__(self, batch: Batch, ratio: int) -> None:
+        self.batch, self.ratio = batch, ratio
+        self.page_rows, self.width = self.PAGE_TOKENS // ratio, CONTEXT // ratio
+        self.table = batch.table(self.PAGE_TOKENS // PAGE_ROWS)
+        pages = self.table[batch.requests, batch.positions // self.PAGE_TOKENS]
+        self.token_slots = pages * self.PAGE_TOKENS + batch.positions % self.PAGE_TOKENS
+
+    def empty(self) -> tuple[Tensor, Tensor]:
+        """Returns room for every row's slot, and for the lengths."""
+        requests = self.batch.requests
+        return requests.new_empty(len(requests), self.width), torch.empty_like(requests)
+
+
+class SelectedPools:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.pools = batch.integers(0, 2048, batch.tokens, 512)
+
+
+class Attended:
+    """Attention's results. One token in 16 had no index."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.lengths = ((batch.positions + 1) % 16).int()
+        self.lse = batch.normal(batch.tokens, HEADS, dtype=torch.float32)
+        self.out = batch.normal(batch.tokens, HEADS, 512)
+
+
+class Moves:
+    """Rows of six layers to be moved. Half of the destinations are sources too."""
+
+    def __init__(self, batch: Batch, layouts: tuple[str, ...]) -> None:
+        rows = batch.tokens
+        count = -(-2 * rows // PAGE_ROWS)
+        self.views = [Pages(batch, layout, count) for layout in layouts * 6]
+        for view in self.views:
+            view.data = batch.integers(0, 256, *view.data.shape, dtype=torch.uint8)
+        slots = batch.shuffled(count * PAGE_ROWS)
+        self.sources, self.destinations = slots[:rows], slots[(rows + 1) // 2 :][:rows].clone()
 
 
 class TopK:

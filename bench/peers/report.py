@@ -6,8 +6,10 @@ from typing import Any
 
 Row = dict[str, Any]
 
+BASELINE = "torch.compile"
 HEADING = (
-    f"{'':28}{'tokens':>7}{'attnprep':>10}{'SGLang':>10}{'vLLM':>10}{'TokenSpeed':>11}  speedup"
+    f"{'':28}{'tokens':>7}{'attnprep':>10}{'SGLang':>10}{'vLLM':>10}{'TokenSpeed':>11}"
+    f"{BASELINE:>15}  speedup"
 )
 
 
@@ -16,6 +18,8 @@ def summarize(sides: Mapping[str, Mapping[str, Any]], rivals: Mapping[str, str])
     times = {name: side["microseconds"] for name, side in sides.items() if "microseconds" in side}
     peers = [peer for peer, rival in rivals.items() if peer in times and rival in times]
     if not peers:
+        if BASELINE in times and "attnprep" in times:
+            return {"speedup_over_baseline": times[BASELINE] / times["attnprep"]}
         return {}
     peer = min(peers, key=times.__getitem__)
     return {
@@ -27,7 +31,7 @@ def summarize(sides: Mapping[str, Mapping[str, Any]], rivals: Mapping[str, str])
 
 
 def geometric_mean(rows: Sequence[Row]) -> float | None:
-    """Layers and steps are left out, since their operations are already in it."""
+    """Only peers count. Layers and steps are left out, since their operations are already in it."""
     speedups = [row["speedup"] for row in rows if row["single_operation"] and "speedup" in row]
     return statistics.geometric_mean(speedups) if speedups else None
 
@@ -41,7 +45,9 @@ def line(row: Row) -> str:
 
     ours = f"{row['attnprep_microseconds']:.2f}" if "speedup" in row else cell("attnprep")
     speedup = f"{row['speedup']:.2f}" if "speedup" in row else "-"
+    if "speedup_over_baseline" in row:
+        speedup = f"({row['speedup_over_baseline']:.2f})"
     return (
         f"{row['case']:28}{row['tokens']:7}{ours:>10}{cell('SGLang'):>10}{cell('vLLM'):>10}"
-        f"{cell('TokenSpeed'):>11}{speedup:>9}"
+        f"{cell('TokenSpeed'):>11}{cell(BASELINE):>15}{speedup:>9}"
     )

@@ -43,6 +43,20 @@ def maps(launch: Callable[[], Any]) -> Work:
     return Work([launch], results)
 
 
+def changes(launch: Callable[[], Any], *tensors: Tensor) -> Work:
+    """`launch` works in place, and the bytes of `tensors` must then match exactly."""
+    return Work(
+        [launch], lambda _: {"bytes": torch.cat([t.view(torch.uint8).flatten() for t in tensors])}
+    )
+
+
+def packs(launch: Callable[[], Any], out: Tensor) -> Work:
+    """A bf16 query is a copy, and an FP8 one is compared by its values."""
+    if out.dtype == torch.bfloat16:
+        return gathers(launch, out)
+    return Work([launch], lambda _: {"query": out.float()})
+
+
 def gathers(launch: Callable[[], Any], *outputs: Tensor) -> Work:
     """The bytes of `outputs`, or else of what `launch` returns, must match exactly."""
     return Work(
@@ -55,6 +69,17 @@ def weighted_query(made: tuple[Tensor, Tensor]) -> Results:
     """Engines split a head's scale differently between its FP8 values and its weight."""
     values, weights = made
     return {"query": values.float() * weights.view(*values.shape[:2], 1)}
+
+
+def mxfp4_query(made: tuple[tuple[Tensor, Tensor], Tensor]) -> Results:
+    """A row is all of a token's heads, since a tie in e2m1 is large and engines round it apart."""
+    (values, scales), weights = made
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=values.device)
+    pairs = values.view(torch.uint8).int()
+    decoded = torch.cat([magnitudes, -magnitudes])[torch.stack([pairs & 15, pairs >> 4], dim=-1)]
+    factors = torch.exp2(scales.view(torch.uint8).float() - 127).view(len(values), -1, 1)
+    query = decoded.view(len(values), -1, 32) * factors
+    return {"query": query.flatten(1), "weights": weights.bfloat16()}
 
 
 class Side:

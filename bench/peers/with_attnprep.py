@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnprep.v1 import cache_pb2, plans_pb2, sharing_pb2
 from bench.peers import inputs, side
-from bench.peers.inputs import EPS, PAGE_ROWS, WINDOW
+from bench.peers.inputs import EPS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
 _LAYOUT_VERSION = 1
@@ -42,6 +42,8 @@ def _encode(value: Any, views: list[dict[str, Any]]) -> Any:
             "shape": value.shape,
             "strides": value.stride(),
         }
+    if isinstance(value, list):
+        return [_encode(each, views) for each in value]
     if not isinstance(value, dict):
         return value
     if "format" not in value:
@@ -153,19 +155,53 @@ class Attnprep(side.Side):
         )
         return side.writes(given.out, op)
 
-    def index_query(self, given: inputs.IndexQuery) -> Work:
+    def pool_index_keys(self, given: inputs.PooledKeys) -> Work:
+        state = torch.cat(given.history.unbind(), dim=-1).float()
         op = _Pending(
+            "pool_index_keys",
+            k=given.k,
+            gate=given.gate,
+            ape=given.ape,
+            positions=given.batch.positions,
+            token_to_request=given.batch.requests,
+            state={
+                "view": _geometry("STATE", len(state), POOL, state, width=state.shape[-1]),
+                "slots": given.history_slots,
+                "block_table": {"table": given.table(1, 1), "wraps": True},
+            },
+            view=_view(given.out, hadamard=True),
+            slots=given.out.slots,
+        )
+        return side.writes(given.out, op)
+
+    def _index_query(self, given: inputs.IndexQuery, layout: str, **outputs: Tensor) -> _Pending:
+        return _Pending(
             "index_query",
             q=given.q,
             weights=given.weights,
             positions=given.batch.positions,
             rope_table=given.batch.rope,
             rotation="ROTATION_LAST_ADJACENT",
-            view=_geometry("INDEX_FP8", 1, hadamard=self.hadamard),
-            values_out=torch.empty_like(given.q, dtype=torch.float8_e4m3fn),
+            view=_geometry(layout, 1, hadamard=self.hadamard),
+            **outputs,
             weights_out=torch.empty_like(given.weights, dtype=torch.float32),
         )
-        return Work([op], side.weighted_query)
+
+    def index_query(self, given: inputs.IndexQuery) -> Work:
+        values = torch.empty_like(given.q, dtype=torch.float8_e4m3fn)
+        return Work([self._index_query(given, "INDEX_FP8", values_out=values)], side.weighted_query)
+
+    def index_query_mxfp4(self, given: inputs.IndexQuery) -> Work:
+        values, scales = (
+            given.q.new_empty(*given.weights.shape, width, dtype=torch.uint8) for width in (64, 4)
+        )
+        op = self._index_query(given, "INDEX_MXFP4", values_out=values, scales_out=scales)
+        return Work([op], lambda made: side.mxfp4_query(((values, scales), made[-1])))
+
+    def pack_query(self, given: inputs.QueryParts) -> Work:
+        out, scale = given.empty(), 1.0 if given.is_fp8 else None
+        op = _Pending("pack_query", q_nope=given.nope, q_rope=given.rope, q_scale=scale, q_out=out)
+        return side.packs(op, out)
 
     def index_key_insert(self, given: inputs.IndexKeys) -> Work:
         op = _Pending(
@@ -238,6 +274,51 @@ class Attnprep(side.Side):
             lengths_out=torch.empty_like(batch.requests),
         )
         return side.maps(op)
+
+    def _compressed(self, kind: str, given: inputs.CompressedRows, **fields: Any) -> _Pending:
+        return _Pending(
+            kind,
+            positions=given.batch.positions,
+            token_to_request=given.batch.requests,
+            block_table={"table": given.table},
+            view=_geometry("KV584", 1 << 16, given.page_rows),
+            valid=given.batch.valid,
+            ratio=given.ratio,
+            **fields,
+        )
+
+    def compressed_indices(self, given: inputs.CompressedRows) -> Work:
+        slots, lengths = given.empty()
+        fields = {"width": given.width, "slots_out": slots, "lengths_out": lengths}
+        return side.maps(self._compressed("compressed_indices", given, **fields))
+
+    def compressed_slots(self, given: inputs.CompressedRows) -> Work:
+        out = torch.empty_like(given.batch.positions)
+        return side.maps(self._compressed("compressed_slots", given, slots_out=out))
+
+    def expand_pools(self, given: inputs.SelectedPools) -> Work:
+        """Its rows are padded to a multiple of 128, and peers' are not."""
+        batch, used = given.batch, POOL * given.pools.shape[1] + POOL - 1
+        out = given.pools.new_empty(batch.tokens, -(-used // 128) * 128)
+        op = _Pending("expand_pools", pools=given.pools, positions=batch.positions, indices_out=out)
+        return Work([op], lambda _: {"indices": out[:, :used]})
+
+    def mask_empty_rows(self, given: inputs.Attended) -> Work:
+        op = _Pending(
+            "mask_empty_rows", lengths=given.lengths, lse_out=given.lse, attention_out=given.out
+        )
+        return side.changes(op, given.lse, given.out)
+
+    def move_rows(self, given: inputs.Moves) -> Work:
+        row_bytes = sum(-(-inputs.ROW_BYTES[view.layout] // 16) * 16 for view in given.views)
+        op = _Pending(
+            "move_rows",
+            views=[_view(view) for view in given.views],
+            sources=given.sources,
+            destinations=given.destinations,
+            scratch=given.sources.new_empty(len(given.sources) * row_bytes, dtype=torch.uint8),
+        )
+        return side.changes(op, *(view.data for view in given.views))
 
     def _gather(self, kind: str, given: inputs.Gather, **fields: Any) -> _Pending:
         return _Pending(kind, view=_view(given.pages), block_table={"table": given.table}, **fields)

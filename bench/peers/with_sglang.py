@@ -1,13 +1,15 @@
 """SGLang's kernels, which it compiles with nvcc or Triton on first use. The former use PDL."""
 
 import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.peers import inputs, side, stand_ins
-from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, WINDOW
+from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
 _OPS = "sglang.kernels.ops.attention"
@@ -16,6 +18,11 @@ _OPS = "sglang.kernels.ops.attention"
 @functools.cache
 def _complex_rope(device: str) -> Tensor:
     return torch.complex(*inputs.rope_table(device).chunk(2, dim=1))
+
+
+@functools.cache
+def _table_by_token(table: Tensor, tokens_each: int) -> Tensor:
+    return table.repeat_interleave(tokens_each, dim=0)
 
 
 class Sglang(side.Side):
@@ -98,16 +105,61 @@ class Sglang(side.Side):
 
         return side.writes(given.out, launch)
 
-    def index_query(self, given: inputs.IndexQuery) -> Work:
-        launch = functools.partial(
-            self._load("dsv4.norm_rope").fused_q_indexer_rope_hadamard_quant,
+    def pool_index_keys(self, given: inputs.PooledKeys) -> Work:
+        ops = self._engine.load("sglang.srt.layers.attention.dsa.kpool_fp8_index")
+        batch, pages = given.batch, given.out.data
+        sizes = types.SimpleNamespace(
+            index_kpool=POOL,
+            tail_extra_slots=0,
+            page_size=PAGE_ROWS,
+            index_page_size=PAGE_ROWS,
+            index_head_dim=128,
+        )
+        if batch.is_decode:
+            pool = ops.kpool_decode_update_and_maybe_write_cache
+            table = given.table(POOL, inputs.CONTEXT // PAGE_ROWS)
+            tensors = (*given.history, given.k, given.gate, given.ape, table)
+            places = (given.owners, batch.positions, batch.seq_lens, given.history_slots)
+        else:
+            pool = ops.kpool_assemble_softmax_rotate_write_cache
+            starts = torch.arange(0, batch.tokens, POOL, dtype=torch.int32, device=batch.device)
+            from_history, slots = torch.zeros_like(starts), given.by_pool()[-1]
+            tensors = (
+                given.k,
+                given.gate,
+                *given.history,
+                given.owners[: len(starts)],
+                from_history,
+            )
+            places = (starts, starts + batch.first, given.ape, slots)
+        return side.writes(
+            given.out, lambda: pool(sizes, pages, *tensors, *places, round_scale=True)
+        )
+
+    def _index_query(self, given: inputs.IndexQuery, kernel: str) -> Callable[[], Any]:
+        return functools.partial(
+            getattr(self._load("dsv4.norm_rope"), kernel),
             given.q,
             given.weights,
             (128 * HEADS) ** -0.5,
             _complex_rope(given.batch.device),
             given.batch.positions,
         )
+
+    def index_query(self, given: inputs.IndexQuery) -> Work:
+        launch = self._index_query(given, "fused_q_indexer_rope_hadamard_quant")
         return Work([launch], side.weighted_query)
+
+    def index_query_mxfp4(self, given: inputs.IndexQuery) -> Work:
+        launch = self._index_query(given, "fused_q_indexer_rope_hadamard_fp4_quant")
+        return Work([launch], side.mxfp4_query)
+
+    def pack_query(self, given: inputs.QueryParts) -> Work:
+        if not given.is_fp8:
+            join = self._load("concat_mla").concat_mla_absorb_q
+            return side.gathers(lambda: join(given.nope, given.rope))
+        cast, out = self._load("mla_qk_prep").concat_and_cast_q_fp8_pad, given.empty()
+        return side.packs(lambda: cast(out, given.nope, given.rope, HEADS), out)
 
     def index_key_insert(self, given: inputs.IndexKeys) -> Work:
         launch = functools.partial(
@@ -154,6 +206,49 @@ class Sglang(side.Side):
             topk=512,
         )
         return side.maps(launch)
+
+    def _compression_metadata(self, given: inputs.CompressedRows, **more: Any) -> Callable[[], Any]:
+        """One kernel gives both ratios' slots, positions and lengths, and optionally indices."""
+        positions = given.batch.positions.int()
+        make = self._load("dsv4.metadata_kernel").init_compression_metadata
+        return functools.partial(make, positions + 1, positions, given.token_slots, **more)
+
+    def compressed_indices(self, given: inputs.CompressedRows) -> Work:
+        table = _table_by_token(given.table, given.batch.each)
+        launch = self._compression_metadata(given, page_table=table, page_size=given.PAGE_TOKENS)
+        return Work([launch], lambda made: {"indices": made[8], "lengths": made[6]})
+
+    def compressed_slots(self, given: inputs.CompressedRows) -> Work:
+        """A token that ends no group gets slot 0, where attnprep gives -1."""
+        is_open = (given.batch.positions + 1) % given.ratio != 0
+        launch = self._compression_metadata(given, compute_page_indices=False)
+        return Work([launch], lambda made: {"indices": made[0] - is_open.long()})
+
+    def mask_empty_rows(self, given: inputs.Attended) -> Work:
+        """It takes a length for each sequence, so every token is one."""
+        mask, lengths = self._load("fixup_zero_kv").fixup_zero_kv_rows, given.lengths
+        starts = torch.arange(len(lengths) + 1, dtype=torch.int32, device=lengths.device)
+        return side.changes(
+            lambda: mask(given.out, given.lse, lengths, starts, 1), given.lse, given.out
+        )
+
+    def move_rows(self, given: inputs.Moves) -> Work:
+        """The kernel needs each row in one piece. The tiles are SGLang's for rows under 4 KB."""
+        if any(view.layout != "KV656" for view in given.views):
+            raise NotImplementedError
+        layers, rows = [view.data for view in given.views], len(given.sources)
+        width = inputs.ROW_BYTES["KV656"]
+        launch = functools.partial(
+            self._engine.load("sglang.kernels.ops.kvcache.cache_move").copy_all_layer_kv_cache_func,
+            given.sources.new_tensor([layer.data_ptr() for layer in layers]),
+            given.sources.new_full([len(layers)], width),
+            given.destinations,
+            given.sources,
+            num_locs=rows,
+            num_locs_upper=1 << (rows - 1).bit_length(),
+            kv_copy_config={"bytes_per_tile": 128, "byte_tiles": -(-width // 128), "num_warps": 4},
+        )
+        return side.changes(launch, *layers)
 
     def gather_padded(self, given: inputs.Gather) -> Work:
         gather = self._load("dsv4.dequant_k_cache").dequantize_k_cache_paged_dsv4

@@ -4,8 +4,10 @@ import functools
 import importlib
 from typing import Any
 
+import torch
+
 from bench.peers import inputs, side, stand_ins
-from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, WINDOW
+from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
 
@@ -75,6 +77,20 @@ class TokenSpeed(side.Side):
 
         return side.writes(given.out, launch)
 
+    def pool_index_keys(self, given: inputs.PooledKeys) -> Work:
+        ops = self._engine.load("tokenspeed_kernel.ops.attention.kpool._triton.cache")
+        values, scales = given.out.data.split(PAGE_ROWS * 128, dim=1)
+        values = values.view(torch.float8_e4m3fn).unflatten(1, (PAGE_ROWS, 128))
+        pages = (values, scales.view(torch.float32)[..., None])
+        if given.batch.is_decode:
+            pool = ops._triton_kpool_decode_append_impl
+            table = given.table(1, inputs.CONTEXT // POOL // PAGE_ROWS)
+            places = (given.batch.seq_lens, given.owners, table)
+            tokens = (given.k[:, None], given.gate[:, None], *given.history, *places)
+        else:
+            pool, tokens = ops._triton_kpool_prefill_write_impl, given.by_pool()
+        return side.writes(given.out, lambda: pool(*tokens, *pages, given.ape))
+
     def index_query(self, given: inputs.IndexQuery) -> Work:
         """For FP8 it is a chain of PyTorch's kernels around one for the Hadamard transform."""
         ops = self._engine.load("tokenspeed.runtime.layers.attention.deepseek_v4_ops")
@@ -83,6 +99,39 @@ class TokenSpeed(side.Side):
             [lambda: ops.deepseek_v4_prepare_indexer_q_fp8(*arguments, 128**-0.5, HEADS**-0.5)],
             side.weighted_query,
         )
+
+    def index_query_mxfp4(self, given: inputs.IndexQuery) -> Work:
+        launch = functools.partial(
+            self._triton.dsv4_fused_indexer_q_rope_hadamard_mxfp4,
+            index_q=given.q,
+            positions=given.batch.positions,
+            cos_sin_cache=given.batch.rope,
+            weights=given.weights,
+            softmax_scale=128**-0.5,
+            head_scale=HEADS**-0.5,
+            prefer_serial_four_block=True,
+        )
+        return Work([launch], side.mxfp4_query)
+
+    def pack_query(self, given: inputs.QueryParts) -> Work:
+        """The kernel also casts the token's key, which is as large as one head."""
+        if not given.is_fp8:
+            raise NotImplementedError
+        ops, out = self._engine.load("tokenspeed_kernel.ops.embedding.triton"), given.empty()
+        key_out = torch.empty_like(out[:, :1])
+        launch = functools.partial(
+            ops.mla_nope_quantize_fp8_triton,
+            q_nope=given.nope,
+            q_rope=given.rope,
+            k_nope=given.nope[:, :1],
+            k_rope=given.rope[:, :1],
+            q_nope_out=out[..., :512],
+            q_rope_out=out[..., 512:],
+            k_nope_out=key_out[..., :512],
+            k_rope_out=key_out[..., 512:],
+            enable_pdl=True,
+        )
+        return side.packs(launch, out)
 
     def global_topk(self, given: inputs.TopK) -> Work:
         launch = functools.partial(
@@ -122,6 +171,39 @@ class TokenSpeed(side.Side):
             compressed_base=given.window_offset,
         )
         return side.maps(launch)
+
+    def _compressed(self, kernel: Any, given: inputs.CompressedRows, **more: Any) -> Work:
+        launch = functools.partial(
+            kernel,
+            token_to_req_indices=given.batch.requests,
+            block_table=given.table,
+            block_size=given.page_rows,
+            compress_ratio=given.ratio,
+            block_table_base_offsets=None,
+            is_valid_token=given.batch.valid,
+            **more,
+        )
+        return side.maps(launch)
+
+    def compressed_indices(self, given: inputs.CompressedRows) -> Work:
+        return self._compressed(
+            self._triton.dsv4_decode_dense_compressed_indices_and_lens,
+            given,
+            positions=given.batch.positions,
+            width=given.width,
+            out_indices=None,
+            out_lens=None,
+        )
+
+    def compressed_slots(self, given: inputs.CompressedRows) -> Work:
+        return self._compressed(
+            self._triton.dsv4_compact_compressed_slot_mapping,
+            given,
+            num_tokens=given.batch.tokens,
+            query_start_loc=given.batch.query_starts,
+            seq_lens=given.batch.seq_lens,
+            out=None,
+        )
 
     def gather_padded(self, given: inputs.Gather) -> Work:
         out = given.empty(512).view(given.REQUESTS, -1, 512)

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from bench.peers import inputs, side, stand_ins
-from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, WINDOW
+from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
 _V4 = "models.deepseek_v4.common.ops"
+_POOLS = "models.glm5next.nvidia.ops.kpool_compress"
 
 
 class Vllm(side.Side):
@@ -35,6 +36,7 @@ class Vllm(side.Side):
                 "vllm.model_executor.warmup.jit_warmup",
                 "vllm.model_executor.warmup.jit_warmup_triton_helper",
                 "vllm.utils.math_utils",
+                "vllm.v1.attention.backends.mla.compressor_utils",
                 "vllm.v1.attention.ops.common",
             ],
             given={
@@ -105,6 +107,32 @@ class Vllm(side.Side):
         arguments = (given.batch.positions, given.q, given.batch.rope, given.weights)
         return Work([lambda: quantize(*arguments, 128**-0.5, HEADS**-0.5)], side.weighted_query)
 
+    def pool_index_keys(self, given: inputs.PooledKeys) -> Work:
+        ops, batch, pages = self._load(_POOLS), given.batch, given.out.by_row()
+        if not batch.is_decode:
+            k, gate, slots = given.by_pool()
+            pool = ops.kpool_compress_and_write_cache
+            return side.writes(given.out, lambda: pool(pages, k, gate, given.ape, slots, POOL))
+        launch = functools.partial(
+            ops.kpool_decode_update_and_maybe_write_cache_batched,
+            pages,
+            given.history.transpose(0, 1).contiguous(),
+            given.history_slots.int()[:, None],
+            given.k[:, None],
+            given.gate[:, None],
+            given.ape,
+            given.out.slots.int()[:, None],
+            batch.positions.int()[:, None],
+            POOL,
+        )
+        return side.writes(given.out, launch)
+
+    def pack_query(self, given: inputs.QueryParts) -> Work:
+        if given.is_fp8:
+            raise NotImplementedError
+        join, out = self._compiled("_C_cache_ops", "concat_mla_q"), given.empty()
+        return side.packs(lambda: join(given.nope, given.rope, out), out)
+
     def mla_insert(self, given: inputs.Latents) -> Work:
         insert = self._compiled("_C_cache_ops", "concat_and_cache_mla")
         arguments = (given.latent, given.k_rope, given.out.by_row(), given.out.slots)
@@ -158,6 +186,35 @@ class Vllm(side.Side):
         lengths = (given.batch.query_starts, given.batch.seq_lens, given.gather_lens)
         sizes = (WINDOW, 4, 512, given.request_rows, given.window_offset)
         return side.maps(lambda: combine(given.indices, *lengths, *sizes))
+
+    def compressed_indices(self, given: inputs.CompressedRows) -> Work:
+        batch, (indices, lengths) = given.batch, given.empty()
+        launch = functools.partial(
+            self._load("models.deepseek_v4.sparse_mla")._BUILD_C128A_TOPK_METADATA_KERNEL,
+            indices,
+            lengths,
+            prefill_buffer=indices,
+            positions=batch.positions,
+            compress_ratio=given.ratio,
+            max_compressed_tokens=given.width,
+            num_decode_tokens=batch.tokens,
+            token_to_req_indices=batch.requests,
+            block_table=given.table,
+            block_size=given.page_rows,
+            slot_mapping=given.token_slots,
+        )
+        return Work([launch], lambda _: {"indices": indices, "lengths": lengths})
+
+    def compressed_slots(self, given: inputs.CompressedRows) -> Work:
+        ops, batch = self._load("v1.attention.backends.mla.compressor_utils"), given.batch
+        tokens = (batch.tokens, given.token_slots, batch.query_starts, batch.seq_lens)
+        pages = (given.table, given.page_rows, given.ratio)
+        return side.maps(lambda: ops.get_compressed_slot_mapping(*tokens, *pages))
+
+    def expand_pools(self, given: inputs.SelectedPools) -> Work:
+        expand = self._load(_POOLS).expand_pools_and_append_tail
+        seq_lens = given.batch.positions.int() + 1
+        return side.maps(lambda: expand(given.pools, seq_lens, POOL))
 
     def gather_padded(self, given: inputs.Gather) -> Work:
         gather = self._load(f"{_V4}.cache_utils").dequantize_and_gather_k_cache

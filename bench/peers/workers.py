@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from bench.peers import inputs, measure
-from bench.peers.cases import CASES
+from bench.peers.cases import CASES, Case
+from bench.peers.report import BASELINE
 from bench.peers.side import Side
 from bench.peers.with_attnprep import Attnprep
 from bench.peers.with_sglang import Sglang
 from bench.peers.with_tokenspeed import TokenSpeed
+from bench.peers.with_torch_compile import TorchCompile
 from bench.peers.with_vllm import Vllm
 
 PLAIN, ROTATING = "attnprep", "attnprep with Hadamard"
@@ -25,6 +27,7 @@ PEERS: dict[str, tuple[type[Side], str]] = {
     "vLLM": (Vllm, "vllm"),
     "TokenSpeed": (TokenSpeed, "tokenspeed-kernel"),
 }
+_RIVALS = {name: kind for name, (kind, _) in PEERS.items()} | {BASELINE: TorchCompile}
 _TIMEOUT_SECONDS = 300
 
 # {"error": text}, {"absent": True} if the side has no such kernel, or a request's own answer.
@@ -46,7 +49,7 @@ class _Requests:
 
     @functools.cached_property
     def _side(self) -> Side:
-        return PEERS[self._name][0]() if self._name in PEERS else self._ours
+        return _RIVALS[self._name]() if self._name in _RIVALS else self._ours
 
     @functools.cached_property
     def _timer(self) -> measure.Timer:
@@ -67,7 +70,7 @@ class _Requests:
         self._timer.clear()
         if not CASES[name].is_offered_by(self._side):
             raise NotImplementedError
-        if self._name in PEERS:
+        if self._name in _RIVALS:
             self._mismatch = measure.check(self._side, self._ours, CASES[name], tokens, "cuda")
         self._timer.capture(self._side, CASES[name], tokens)
         return {}
@@ -143,13 +146,19 @@ class Worker:
         self.pipe.close()
 
 
-def warm(peers: Sequence[str], rows: Sequence[tuple[str, int]]) -> None:
-    """Compiles the peers' kernels on all cores. Failures show again when they are measured."""
+def _takes_part(side: str, case: Case) -> bool:
+    return {ROTATING: case.has_indexer, BASELINE: case.has_baseline}.get(side, True)
+
+
+def warm(rivals: Sequence[str], rows: Sequence[tuple[str, int]]) -> None:
+    """Compiles these sides' kernels on all cores. Failures show again when they are measured."""
     waiting = [
-        (peer, name)
-        for peer in peers
+        (rival, name)
+        for rival in rivals
         for name in dict(rows)
-        if CASES[name].is_single and hasattr(PEERS[peer][0], CASES[name].stages[0][0].method)
+        if CASES[name].is_single
+        and _takes_part(rival, CASES[name])
+        and hasattr(_RIVALS[rival], CASES[name].stages[0][0].method)
     ]
     busy: dict[Any, tuple[Worker, list[tuple[str, int]]]] = {}
 
@@ -161,8 +170,8 @@ def warm(peers: Sequence[str], rows: Sequence[tuple[str, int]]) -> None:
 
     while waiting or busy:
         while waiting and len(busy) < len(os.sched_getaffinity(0)):
-            peer, name = waiting.pop(0)
-            advance(Worker(peer), [row for row in rows if row[0] == name])
+            rival, name = waiting.pop(0)
+            advance(Worker(rival), [row for row in rows if row[0] == name])
         for pipe in wait(list(busy), _TIMEOUT_SECONDS) or list(busy):
             worker, left = busy.pop(pipe)
             advance(worker, [] if worker.receive() else left)
@@ -170,7 +179,7 @@ def warm(peers: Sequence[str], rows: Sequence[tuple[str, int]]) -> None:
 
 def compare(workers: Sequence[Worker], name: str, tokens: int) -> dict[str, Reply]:
     """All prepare at once. Then each is timed while the others are idle."""
-    asked = [w for w in workers if w.name != ROTATING or CASES[name].has_indexer]
+    asked = [w for w in workers if _takes_part(w.name, CASES[name])]
     for worker in asked:
         worker.send("prepare", name, tokens)
     prepared = [worker.receive() for worker in asked]
