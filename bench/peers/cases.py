@@ -89,7 +89,7 @@ CASES = {
     "compressed_slots": Case([[_op("compressed_slots", inputs.CompressedRows, ratio=4)]]),
     "expand_pools": Case([[_op("expand_pools", inputs.SelectedPools)]]),
     "mask_empty_rows": Case([[_op("mask_empty_rows", inputs.Attended)]]),
-    "move_rows/kv656": Case([[_op("move_rows", inputs.Moves, layouts=("KV656",))]], (1, 32, 256)),
+    "move_rows/kv656": Case([[_op("move_rows", inputs.Moves, layouts=("KV656",))]], (1, 32)),
     "gather_padded/kv584": _gather("gather_padded", "KV584"),
     "gather_packed/kv656": _gather("gather_packed", "KV656"),
     "gather_index_keys": _gather("gather_index_keys", "INDEX_FP8"),
