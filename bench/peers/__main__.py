@@ -67,7 +67,7 @@ def main() -> int:
         if options.json:
             options.json.write_text(json.dumps(output, indent=1) + "\n")
     for worker in team:
-        worker.close()
+        worker.kill()
 
     if mean := output["geometric_mean"]:
         print(f"Geometric mean of the operations' speedups over their fastest peers: {mean:.2f}")

@@ -140,8 +140,12 @@ class Worker:
         self.send(*request)
         return self.receive()
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """Does not wait. Giving up a CUDA context can take seconds."""
         self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
         self._process.join()
         self.pipe.close()
 
