@@ -103,11 +103,15 @@ struct GatherIndexKeys {
   Rows scales_out;
 };
 
-// Half of a move: from the sources to scratch, or from scratch to the destinations.
+// A move, or one leg of it.
 struct MoveRows {
   static constexpr int kMaxViews = 12;  // Keeps the parameters under a kilobyte.
 
-  bool to_scratch;
+  // A whole move needs no scratch. It is for few pairs in views that share no bytes.
+  enum class Leg : uint8_t { kToScratch, kFromScratch, kWhole };
+  static constexpr int kMaxWholePairs = 256;
+
+  Leg leg;
   int32_t views;
   Int64s sources;
   Int64s destinations;
@@ -122,17 +126,19 @@ struct MoveRows {
     RowAddress from;
     RowAddress to;  // Null to skip the pair.
   };
-  ATTNPREP_HD Copy CopyOf(int32_t view, int32_t pair, const Context& context, bool reporter) const {
+  template <typename In>
+  ATTNPREP_HD Copy CopyOf(int32_t view, int32_t pair, const In& context, bool reporter) const {
     const Pages& p = pages[view];
-    const int64_t source = sources[pair], destination = destinations[pair];
-    if (source < 0 || destination < 0 || context.Aborted()) return {};
-    if (!p.Has(source) || !p.Has(destination)) {
-      if (reporter && to_scratch) context.Count(Fault::kSlot);
-      return {};
-    }
+    const int64_t source = sources.Get(pair, context),
+                  destination = destinations.Get(pair, context);
+    const bool wanted = !context.Aborted() & (source >= 0) & (destination >= 0);
+    const bool inside = p.Has(source) & p.Has(destination);
+    context.CountIf(wanted & !inside & reporter & (leg != Leg::kFromScratch), Fault::kSlot);
+    if (!(wanted & inside)) return {};
     std::byte* values = scratch[view] + int64_t{pair} * ScratchBytes(p.row);
     const RowAddress parked = {values, values + p.row.values};
-    return to_scratch ? Copy{p.At(source), parked} : Copy{parked, p.At(destination)};
+    return {leg == Leg::kFromScratch ? parked : p.At(source),
+            leg == Leg::kToScratch ? parked : p.At(destination)};
   }
 };
 

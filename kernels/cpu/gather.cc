@@ -1,4 +1,6 @@
 #include <cstring>
+#include <utility>
+#include <vector>
 
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/row.h"
@@ -41,10 +43,19 @@ void Run(const GatherIndexKeys& p, const Context& context) {
 
 void Run(const MoveRows& p, const Context& context) {
   for (int32_t view = 0; view < p.views; ++view) {
+    // A whole move reads all rows before it writes one.
+    const RowSize size = p.pages[view].row;
+    std::vector<std::pair<std::vector<std::byte>, RowAddress>> held;
+    const auto address = [&](std::vector<std::byte>& row) {
+      return RowAddress{row.data(), row.data() + size.values};
+    };
     for (int32_t pair = 0; pair < p.sources.size; ++pair) {
       const MoveRows::Copy copy = p.CopyOf(view, pair, context, true);
-      if (copy.to.values) CopyRow(p.pages[view].row, copy.from, copy.to);
+      if (!copy.to.values) continue;
+      held.emplace_back(size.values + size.scales, copy.to);
+      CopyRow(size, copy.from, address(held.back().first));
     }
+    for (auto& [row, to] : held) CopyRow(size, address(row), to);
   }
 }
 

@@ -195,34 +195,6 @@ struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / k
   }
 };
 
-// One warp for each row of each view.
-struct MoveRowsTask : Task<MoveRows> {
-  Divisor pairs;
-
-  explicit MoveRowsTask(const Params& params)
-      : Task{.blocks = BlocksOfWarps(params.views * params.sources.size), .p = params},
-        pairs(p.sources.size) {}
-
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const int32_t warp = GridWarp(block), view = pairs.Quotient(warp);
-    if (view >= p.views) return;
-    const auto [from, to] = p.CopyOf(view, pairs.Remainder(warp), context, Lane() == 0);
-    if (!to.values) return;
-    const RowSize size = p.pages[view].row;
-    const bool has_scale = 4 * Lane() < size.scales;
-    const uint32_t scale = has_scale ? Read<uint32_t>(from.scales + 4 * Lane()) : 0;
-    constexpr int kStep = 16 * kWarpLanes;
-    for (int at = 16 * Lane(); at < size.values; at += 2 * kStep) {
-      const bool two = at + kStep < size.values;
-      const uint4 low = Read<uint4>(from.values + at),
-                  high = two ? Read<uint4>(from.values + at + kStep) : uint4{};
-      Write(to.values + at, low);
-      if (two) Write(to.values + at + kStep, high);
-    }
-    if (has_scale) Write(to.scales + 4 * Lane(), scale);
-  }
-};
-
 // Up to this many warps are on the GPU at once, with room for the next kernel's.
 constexpr int32_t kFewWarps = 2048;
 
@@ -258,10 +230,6 @@ cudaError_t Launch(const GatherIndexKeys& p, const Destination& to) {
   return p.pages.encoding.format == PageFormat::kIndexFp8
              ? LaunchIndexKeys<kIndexWidth / 16>(p, to)
              : LaunchIndexKeys<kIndexWidth / 32>(p, to);
-}
-
-cudaError_t Launch(const MoveRows& p, const Destination& to) {
-  return LaunchTasks(to, MoveRowsTask(p));
 }
 
 }  // namespace attnprep::kernels::cuda

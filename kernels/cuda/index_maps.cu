@@ -20,7 +20,10 @@ struct IndexMapTask : Task<IndexMap> {
   static constexpr int kWarpColumns = kEach * kWarpLanes;
   static constexpr int kPassColumns = kWarps * kWarpColumns;
 
-  static constexpr int kThreads = kFewRows ? kRowThreads : kBlockThreads;
+  // Only a row whose entries are counted needs its warps in one block.
+  static constexpr bool kCounts = kKind != Kind::kPools;
+
+  static constexpr int kThreads = kFewRows && kCounts ? kRowThreads : kBlockThreads;
   static constexpr int kRegisters = kFewRows || kEach > 8 ? 64 : 48;
   static constexpr bool kAwaitsItself = true;
   static constexpr bool kWorksAhead = kFewRows;
@@ -31,7 +34,8 @@ struct IndexMapTask : Task<IndexMap> {
   bool stages;
 
   explicit IndexMapTask(const Params& params)
-      : Task{.blocks = static_cast<uint32_t>(CeilDiv(params.tokens, kThreads / kRowThreads)),
+      : Task{.blocks =
+                 static_cast<uint32_t>(CeilDiv(int64_t{params.tokens} * kRowThreads, kThreads)),
              .scouts = ScoutsFor(params.tokens),
              .p = params},
         one_pass(p.columns <= kPassColumns),
@@ -43,6 +47,7 @@ struct IndexMapTask : Task<IndexMap> {
   ATTNPREP_HD void Describe(Form& form) {
     if (kFewRows) form.Is(one_pass, true);
     form.Is(p.kind, kKind);
+    if (!kCounts) form.Is(p.compact, false);
     form.Is(p.ranks, Divisor());
     p.table.page_rows.IsPowerOfTwo(form);
     form.Dense(p.requests, p.positions, p.live.flags, p.live.slots, p.lengths, p.query_starts,
@@ -71,9 +76,11 @@ struct IndexMapTask : Task<IndexMap> {
 
   template <typename In>
   ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
-    const int32_t t = kFewRows ? block : GridWarp(block);
-    if (!kFewRows && t >= p.tokens) return;
-    const int32_t first = kFewRows ? UniformWarp() * kWarpColumns : 0;
+    constexpr bool kOwnBlock = kThreads == kRowThreads;
+    const uint32_t warp = kOwnBlock ? UniformWarp() : GridWarp(block);
+    const int32_t t = kOwnBlock ? block : warp / kWarps;
+    if (!kOwnBlock && t >= p.tokens) return;
+    const int32_t in_row = kOwnBlock ? warp : warp % kWarps, first = in_row * kWarpColumns;
 
     // For many rows, the first entries load while their number and their target do.
     constexpr bool kListFirst = !kFewRows && (kTopK || kKind == Kind::kCombined);
@@ -90,7 +97,7 @@ struct IndexMapTask : Task<IndexMap> {
           return LoadFromTable(planned, first);
         });
 
-    const int32_t size = plan.entries.size(), place = threadIdx.x % kRowThreads;
+    const int32_t size = plan.entries.size(), place = in_row * kWarpLanes + Lane();
     int32_t valid = size;
     if (kTopK && kFewRows && stages && LookUpAll(from_table, plan.list.left, values)) {
       values.StoreFirst(size - first, plan.out + first);
@@ -198,7 +205,7 @@ struct IndexMapTask : Task<IndexMap> {
           Translate(plan, first, kFewRows && !kListed && pass == 0, from_table, values, context));
       const int32_t columns = Min(size - first, kWarpColumns);
       if (!p.compact) values.StoreFirst(columns, plan.out + first);
-      const int32_t before = Advance(own, pass == 0, valid);
+      const int32_t before = kCounts ? Advance(own, pass == 0, valid) : 0;
       if (p.compact)
         own < columns ? values.StoreValid(plan.out + before)
                       : values.StoreFirst(columns, plan.out + before);
@@ -280,21 +287,44 @@ struct CompressedSlotsTask : Task<CompressedSlots> {
   }
 };
 
-// One warp for each token. Few rows are empty, so nearly all leave at once.
+// A block looks at `each` tokens, and all its warps clear an empty one's heads. For few tokens,
+// several blocks share them.
 struct MaskEmptyRowsTask : Task<MaskEmptyRows> {
-  static constexpr int kThreads = 4 * kBlockThreads;
+  static constexpr int kWarps = 8;
+  static constexpr int kThreads = kWarps * kWarpLanes;
+  static constexpr bool kAwaitsItself = true;
+  static constexpr int kBlocks = 512;  // Roughly, where there is a choice.
+
+  int32_t each;
+  Divisor sharers;
 
   explicit MaskEmptyRowsTask(const Params& params)
-      : Task{.blocks = BlocksOfWarps(params.lengths.size, kThreads), .p = params} {}
+      : Task{.p = params},
+        each(std::min<int32_t>(CeilDiv(p.lengths.size, 2 * kBlocks), kWarpLanes)),
+        sharers(p.attention.data ? std::clamp(kBlocks / 2 / p.lengths.size, 1, 8) : 1) {
+    blocks = (CeilDiv(p.lengths.size, each) | 1) * sharers.value();
+  }
 
   ATTNPREP_DEVICE void Run(const Context&, uint32_t block) const {
-    const int32_t t = GridWarp(block);
-    if (p.lengths.Or(t, 1) > 0) return;
-    for (int32_t h = Lane(); p.lse.data && h < p.heads; h += kWarpLanes)
-      p.lse.At<float>(t)[h] = -INFINITY;
-    for (int32_t h = 0; p.attention.data && h < p.heads; ++h) {
-      for (int32_t at = 16 * Lane(); at < p.head_bytes; at += 16 * kWarpLanes)
-        Write(p.attention.At(t, h) + at, uint4{});
+    // A block's tokens are an odd distance apart, since empty ones come in runs or at even steps.
+    const int32_t first = sharers.Quotient(block), apart = sharers.Quotient(blocks);
+    int32_t own = Lane() < each ? first + Lane() * apart : p.lengths.size;
+    int32_t warp = sharers.Remainder(block) * kWarps + UniformWarp();
+    const int32_t warps = sharers.value() * kWarps;
+    AwaitEarlierKernels(own, warp);
+    for (uint32_t lanes = __ballot_sync(kAllLanes, p.lengths.Or(own, 1) <= 0); lanes != 0;
+         lanes &= lanes - 1) {
+      const int32_t t = first + (__ffs(lanes) - 1) * apart;
+#pragma unroll 1
+      for (int32_t h = warp; p.attention.data && h < p.heads; h += warps) {
+#pragma unroll 1
+        for (int32_t at = 16 * Lane(); at < p.head_bytes; at += 16 * kWarpLanes)
+          Write(p.attention.At(t, h) + at, uint4{});
+      }
+#pragma unroll 1
+      for (int32_t h = warp * kWarpLanes + Lane(); p.lse.data && h < p.heads;
+           h += warps * kWarpLanes)
+        p.lse.At<float>(t)[h] = -INFINITY;
     }
   }
 };
@@ -323,7 +353,7 @@ cudaError_t Launch(const IndexMap& p, const Destination& to) {
     case Kind::kCombined:
       return LaunchMap<Kind::kCombined, 4, 5, 20>(p, to);
     default:
-      return LaunchMap<Kind::kPools, 12, 6, 17>(p, to);
+      return LaunchMap<Kind::kPools, 20, 4, 17>(p, to);
   }
 }
 

@@ -11,10 +11,10 @@
 
 namespace attnprep::kernels::cuda {
 
-ATTNPREP_HD void DescribeIndexQuery(IndexQuery& p, Form& form) {
+ATTNPREP_HD void DescribeIndexQuery(IndexQuery& p, PageFormat format, Form& form) {
   form.Dense(p.positions);
-  form.Encodes(p.encoding, PageFormat::kIndexFp8);
-  form.Is(p.scales_out.data, nullptr);
+  form.Encodes(p.encoding, format);
+  if (format == PageFormat::kIndexFp8) form.Is(p.scales_out.data, nullptr);
   form.Fp32(p.rope);
 }
 
@@ -38,7 +38,7 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
                   kThreads) {}
 
   ATTNPREP_HD void Describe(Form& form) {
-    DescribeIndexQuery(p, form);
+    DescribeIndexQuery(p, PageFormat::kIndexFp8, form);
     if (kFew) groups.Describe(kRound, form);
   }
 
@@ -94,6 +94,7 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
 };
 
 // For few heads: one warp for each. It gives the same bits.
+template <PageFormat kFormat>
 struct FewIndexQueriesTask : QueryTask<IndexQuery> {
   static constexpr int kThreads = 2 * kBlockThreads;
   static constexpr bool kWorksAhead = true;
@@ -102,7 +103,7 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
   explicit FewIndexQueriesTask(const Params& params)
       : QueryTask(params, params.heads, 1, kThreads) {}
 
-  ATTNPREP_HD void Describe(Form& form) { DescribeIndexQuery(p, form); }
+  ATTNPREP_HD void Describe(Form& form) { DescribeIndexQuery(p, kFormat, form); }
 
   ATTNPREP_DEVICE void Run(const EagerContext& context, uint32_t block) const {
     const HeadGroups::Group group = groups.Of(block);
@@ -124,6 +125,7 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
                    QuadRotation(p.rotation, p.rope).AnglesAt(position), p.Destination(t, head),
                    p.weights_out.At<float>(t) + head};
       in.Ready(plan.q, plan.weight, plan.angles, plan.to.values, plan.weight_out);
+      if (kFormat == PageFormat::kIndexMxfp4) in.Ready(plan.to.scales);
       return plan;
     };
     const auto load = [&](const Plan& plan) {

@@ -31,10 +31,13 @@ cudaError_t Launch(const PackQuery& p, const Destination& to) {
 
 cudaError_t Launch(const IndexQuery& p, const Destination& to) {
   const int64_t heads = int64_t{p.tokens} * p.heads;
-  if (heads <= 8 * kFewHeads) {
-    const auto error = heads <= kFewHeads ? LaunchIfUsual(to, FewIndexQueriesTask(p))
-                                          : LaunchIfUsual(to, IndexQueryTask<true>(p));
-    if (error) return *error;
+  if (heads <= kFewHeads) {
+    if (const auto error = LaunchIfUsual(to, FewIndexQueriesTask<PageFormat::kIndexFp8>(p)))
+      return *error;
+    if (const auto error = LaunchIfUsual(to, FewIndexQueriesTask<PageFormat::kIndexMxfp4>(p)))
+      return *error;
+  } else if (heads <= 8 * kFewHeads) {
+    if (const auto error = LaunchIfUsual(to, IndexQueryTask<true>(p))) return *error;
   }
   return LaunchUsualOrNot(to, IndexQueryTask<false>(p));
 }

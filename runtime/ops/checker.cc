@@ -309,6 +309,14 @@ void Checker::Emit(const kernels::Op& op) {
   if (ok()) emitted_.push_back(op);
 }
 
+bool Checker::ViewsShareBytes() const {
+  for (auto a = accesses_.begin(); a != accesses_.end(); ++a) {
+    const auto meets = [&](const Access& b) { return b.is_view && a->ConflictsWith(b); };
+    if (a->is_view && std::any_of(accesses_.begin(), a, meets)) return true;
+  }
+  return false;
+}
+
 void Checker::EndOperation() {
   const auto meets_group = [&](const Access& access) {
     return std::ranges::any_of(group_accesses_,

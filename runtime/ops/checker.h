@@ -114,6 +114,8 @@ class Checker {
   void CountTokens(int64_t tokens) { compiled_.tokens = std::max(compiled_.tokens, tokens); }
 
   // For Compile: ends the current operation, and the list.
+  // Whether two of the views that this operation writes could overlap.
+  bool ViewsShareBytes() const;
   void EndOperation();
   absl::StatusOr<Compiled> Finish() &&;
 

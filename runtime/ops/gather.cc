@@ -131,9 +131,11 @@ void Check(const v1::MoveRows& op, Checker& c) {
     part.scratch[part.views++] = scratch;
     scratch += scratch_bytes(pages);
   }
-  for (const bool to_scratch : {true, false}) {
+  using enum kernels::MoveRows::Leg;
+  const bool whole = *pairs <= kernels::MoveRows::kMaxWholePairs && !c.ViewsShareBytes();
+  for (const auto leg : whole ? std::vector{kWhole} : std::vector{kToScratch, kFromScratch}) {
     for (kernels::MoveRows& part : parts) {
-      part.to_scratch = to_scratch;
+      part.leg = leg;
       c.Emit(part);
     }
   }

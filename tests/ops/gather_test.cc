@@ -122,28 +122,31 @@ void GatherIndexKeys(Sandbox& box) {
 }
 
 void MoveRows(Sandbox& box) {
-  constexpr int kSlots = 12;
-  const int count = box.Between(0, kSlots);
-  const Ints sources = box.Draw(count, -1, kSlots - 1), destinations = box.Distinct(count, kSlots);
+  // More than 256 pairs go through scratch.
+  const int slots = box.options().large ? 270 : box.OneOf({12, 48});
+  const int count = box.options().large ? box.OneOf({256, 257}) : box.Between(0, slots);
+  const Ints sources = box.Draw(count, -1, slots - 1), destinations = box.Distinct(count, slots);
   Settings settings = {{"sources", box.Integers(kInt64, sources)},
                        {"destinations", box.Integers(kInt64, destinations)}};
   std::vector<std::pair<v1::ViewRef, std::vector<Bytes>>> views(box.OneOf({1, 3, 14}));
   for (auto& [view, want] : views) {
     const auto format =
         static_cast<v1::PageFormat>(box.Between(v1::PAGE_FORMAT_KV584, v1::PageFormat_MAX));
-    view = box.AddView(format, 3, kSlots / 3, format == PAGE_FORMAT_STATE ? "width: 1024" : "");
+    view = box.AddView(format, 3, slots / 3, format == PAGE_FORMAT_STATE ? "width: 1024" : "");
     Scramble(box, view);
     settings.emplace_back("views", view);
-    for (int slot = 0; slot < kSlots; ++slot) want.push_back(box.Raw(view, slot));
+    for (int slot = 0; slot < slots; ++slot) want.push_back(box.Raw(view, slot));
     for (int i = 0; i < count; ++i) {
       if (sources[i] >= 0) want[destinations[i]] = box.Raw(view, sources[i]);
     }
   }
+  // So do views that share bytes.
+  if (!box.options().usual && box.Coin()) settings.emplace_back("views", views[0].first);
   box.Run("move_rows", settings);
   if (box.options().wild) return;
 
   for (const auto& [view, want] : views) {
-    for (int slot = 0; slot < kSlots; ++slot) ASSERT_EQ(box.Raw(view, slot), want[slot]) << slot;
+    for (int slot = 0; slot < slots; ++slot) ASSERT_EQ(box.Raw(view, slot), want[slot]) << slot;
   }
 }
 

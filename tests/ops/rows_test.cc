@@ -158,7 +158,7 @@ void PackQuery(Sandbox& box) {
 struct Indexer {
   Indexer(Sandbox& box, const Batch& b)
       : b(b),
-        fp8(box.UsualOr({true, false})),
+        fp8(box.Between(0, 2) > 0),
         hadamard(box.Coin()),
         rotation(static_cast<v1::Rotation>(box.Between(0, 3))) {
     view = box.AddView(

@@ -1,0 +1,96 @@
+#include <bit>
+
+#include "kernels/cuda/ahead.cuh"
+#include "kernels/cuda/ops.cuh"
+
+namespace attnprep::kernels::cuda {
+namespace {
+
+// To or from scratch. One warp for each row of each view.
+struct HalfMoveTask : Task<MoveRows> {
+  Divisor pairs;
+
+  explicit HalfMoveTask(const Params& params)
+      : Task{.blocks = BlocksOfWarps(params.views * params.sources.size), .p = params},
+        pairs(p.sources.size) {}
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    const int32_t warp = GridWarp(block), view = pairs.Quotient(warp);
+    if (view >= p.views) return;
+    const auto [from, to] = p.CopyOf(view, pairs.Remainder(warp), context, Lane() == 0);
+    if (!to.values) return;
+    const RowSize size = p.pages[view].row;
+    const bool has_scale = 4 * Lane() < size.scales;
+    const uint32_t scale = has_scale ? Read<uint32_t>(from.scales + 4 * Lane()) : 0;
+    constexpr int kStep = 16 * kWarpLanes;
+    for (int at = 16 * Lane(); at < size.values; at += 2 * kStep) {
+      const bool two = at + kStep < size.values;
+      const uint4 low = Read<uint4>(from.values + at),
+                  high = two ? Read<uint4>(from.values + at + kStep) : uint4{};
+      Write(to.values + at, low);
+      if (two) Write(to.values + at + kStep, high);
+    }
+    if (has_scale) Write(to.scales + 4 * Lane(), scale);
+  }
+};
+
+// A block holds the same few pieces of all a view's pairs in registers, so one barrier keeps the
+// reads before the writes. A piece is 16 bytes of values or 4 of scales.
+struct WholeMoveTask : Task<MoveRows> {
+  static constexpr int kThreads = 2 * MoveRows::kMaxWholePairs;
+  static constexpr bool kAwaitsItself = true;
+  static constexpr bool kStartsNextEarly = true;
+
+  Divisor pieces;  // Of a block.
+  Divisor view_blocks;
+
+  explicit WholeMoveTask(const Params& params)
+      : Task{.p = params},
+        pieces(
+            std::min<uint32_t>(std::bit_floor<uint32_t>(kThreads / p.sources.size), kWarpLanes)) {
+    int most = 0;
+    for (int view = 0; view < p.views; ++view)
+      most = std::max(most, p.pages[view].row.values / 16 + p.pages[view].row.scales / 4);
+    view_blocks = Divisor(CeilDiv(most, pieces.value()));
+    blocks = p.views * view_blocks.value();
+  }
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    const int32_t view = view_blocks.Quotient(block), pair = pieces.Quotient(threadIdx.x);
+    const int piece = view_blocks.Remainder(block) * pieces.value() + pieces.Remainder(threadIdx.x);
+    const RowSize size = p.pages[view].row;
+    const int scale = piece - size.values / 16;
+    const auto place = [&](RowAddress row) {
+      return scale < 0 ? row.values + 16 * piece : row.scales + 4 * scale;
+    };
+    struct Plan {
+      const std::byte* from;
+      std::byte* to;  // Null for no piece.
+    };
+    const auto make_plan = [&](const auto& in) {
+      Plan plan = {};
+      if (pair < p.sources.size && 4 * scale < size.scales) {
+        const auto [from, to] = p.CopyOf(view, pair, in, piece == 0);
+        if (to.values) plan = {place(from), place(to)};
+      }
+      in.Ready(plan.from, plan.to);
+      return plan;
+    };
+    const auto load = [&](const Plan& plan) {
+      return std::pair(plan.to && scale < 0 ? Read<uint4>(plan.from) : uint4{},
+                       plan.to && scale >= 0 ? Read<uint32_t>(plan.from) : 0);
+    };
+    const auto [plan, loaded] = PlanAndLoad<kWarpLanes, 5>(EagerContext{context}, make_plan, load);
+    __syncthreads();
+    if (plan.to) scale < 0 ? Write(plan.to, loaded.first) : Write(plan.to, loaded.second);
+  }
+};
+
+}  // namespace
+
+cudaError_t Launch(const MoveRows& p, const Destination& to) {
+  return p.leg == MoveRows::Leg::kWhole ? LaunchTasks(to, WholeMoveTask(p))
+                                        : LaunchTasks(to, HalfMoveTask(p));
+}
+
+}  // namespace attnprep::kernels::cuda
