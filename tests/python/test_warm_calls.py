@@ -111,7 +111,8 @@ def test_a_request_that_left_gets_its_fence_despite_an_interrupt(untimed, monkey
 
 def test_outputs_at_one_place_are_new_tensors(untimed):
     addresses = []
-    for shape in [(4, 2, 512)] * 4 + [(2, 4, 512), (8, 1, 512), (3, 2, 512), (4, 2, 512)]:
+    # The service reuses a released place only some calls later.
+    for shape in ([(4, 2, 512)] * 4 + [(2, 4, 512), (8, 1, 512), (3, 2, 512)]) * 20:
         q = randn(untimed, *shape)
         out = untimed.run(normalize(q))["q_out"]
         assert out.is_contiguous() and out.untyped_storage().nbytes() == q.nbytes
@@ -121,7 +122,7 @@ def test_outputs_at_one_place_are_new_tensors(untimed):
         out.transpose_(0, 1).requires_grad_().note = "seen"
         del out
         untimed.synchronize()
-    assert len(set(addresses)) < len(addresses) - 2
+    assert len(set(addresses)) < len(addresses) / 2
 
 
 def test_outputs_that_were_made_ahead_keep_their_leases(untimed, service):
