@@ -1,6 +1,7 @@
 """Plans and in-process running give the bytes that calls do, in graphs and compiled code too."""
 
 import gc
+import io
 
 import pytest
 import torch
@@ -54,8 +55,8 @@ class Engine:
         run(self.layers.end())
         return outputs
 
-    def make_plan(self, step, in_process):
-        plan, stages = attnprep.Plan(self.cache), []
+    def make_plan(self, step, in_process, timeout=0):
+        plan, stages = attnprep.Plan(self.cache, timeout=timeout), []
 
         def add(ops):
             stages.append(plan.add(ops, in_process=in_process(len(stages))))
@@ -115,6 +116,40 @@ def test_gives_the_bytes_of_calls(client, way):
     assert_same_bytes(other.pages(), called.pages())
     if plan is not None:
         plan.close()
+
+
+@only_cpu
+def test_a_failed_step_cannot_be_committed_and_leaves_no_trace(client):
+    inputs = [v4_inputs(client, layer, 3) for layer in range(3)]
+    top_k = ints(client, [[0, -1]] * 3)
+    called, other = Engine(client, "called", inputs, top_k), Engine(client, "other", inputs, top_k)
+    step = other.sequences.append(dict.fromkeys(other.ids, 1), **PADDED)
+    plan, _, replay = other.make_plan(step, lambda i: i != 4, timeout=2)
+    replay()  # It was not started, so the service's stage never answers.
+    client.synchronize()
+    with pytest.raises(attnprep.AbortedError, match="plan has failed"):
+        plan.check()
+    with pytest.raises(attnprep.AbortedError):
+        other.sequences.commit(step)
+    assert [sequence.length for sequence in other.sequences.all()] == [0, 0]
+
+    plan.reset()
+    for _ in range(4):
+        for tensor in (tensor for layer in inputs for tensor in layer.values()):
+            tensor.normal_()
+        steps = [e.sequences.append(dict.fromkeys(e.ids, 1), **PADDED) for e in (called, other)]
+        called.walk(steps[0], client.run)
+        plan.start()
+        replay()
+        client.synchronize()
+        plan.check()
+        for engine, step in zip((called, other), steps, strict=True):
+            engine.sequences.commit(step)
+    saved = [io.BytesIO(), io.BytesIO()]
+    for engine, file in zip((called, other), saved, strict=True):
+        engine.sequences.save(engine.ids[0], file)
+    assert saved[0].getvalue() == saved[1].getvalue()
+    plan.close()
 
 
 def test_a_step_that_was_not_started_fails_until_reset(client):
