@@ -47,8 +47,8 @@ struct Groups {
   ATTNPREP_HD bool InStep(const Token& token, int32_t distance, const In& in = {}) const {
     const uint32_t t = token.t + distance;
     const bool inside = t < static_cast<uint32_t>(tokens);
-    const Token other =
-        At(inside ? t : token.t, in);  // Not a branch, so that it loads beside `token`.
+    // Not a branch, so that it loads beside `token`.
+    const Token other = At(inside ? t : token.t, in);
     return inside & (other.request == token.request) &
            (other.position == token.position + distance);
   }

@@ -89,8 +89,8 @@ class Scheduler {
   // running it if that would take long. The queues that were in the way then park no more work for
   // a while, so a caller that tries again within kRetry gets its turn once their lanes have
   // drained. For calls that wait for the whole device, as unmapping does.
-  static constexpr absl::Duration kRetry = absl::Milliseconds(50);
   bool WhileUnparked(absl::FunctionRef<void()> body);
+  static constexpr absl::Duration kRetry = absl::Milliseconds(50);
 
   // The shared stream, for the service's own work. Never make it wait for a client.
   runtime::Stream& stream() { return *shared_; }

@@ -112,10 +112,10 @@ class Checker {
   // Adds a kernel of the current operation. They run in the order of these calls.
   void Emit(const kernels::Op& op);
   void CountTokens(int64_t tokens) { compiled_.tokens = std::max(compiled_.tokens, tokens); }
-
-  // For Compile: ends the current operation, and the list.
   // Whether two of the views that this operation writes could overlap.
   bool ViewsShareBytes() const;
+
+  // For Compile: ends the current operation, and the list.
   void EndOperation();
   absl::StatusOr<Compiled> Finish() &&;
 
