@@ -6,6 +6,7 @@
 
 #include "kernels/attention_inputs.h"
 #include "kernels/cuda/encode.cuh"
+#include "kernels/cuda/placement.cuh"
 #include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -61,23 +62,6 @@ ATTNPREP_DEVICE void ScoutInsert(const Params& p, int32_t t, const Floats& weigh
   if (t == 0) PrefetchFloats(weight, width);
   PrefetchAngles(p.rope, Peek(p.positions, t, kNoPosition));
 }
-
-// Where a token's row goes, and at which position it is rotated.
-struct Placement {
-  RowAddress to;  // Nowhere after a fault.
-  int32_t position;
-
-  template <typename Params, typename In>
-  ATTNPREP_DEVICE static Placement Of(const Params& p, int32_t t, const In& context,
-                                      bool reporter) {
-    const int64_t position = p.positions.Or(t, 0, context);
-    const RowAddress to = p.pages.ForWrite(p.slots.Get(t, context), context, reporter);
-    const bool covered = p.rope.Covers(position);
-    context.CountIf(!covered & (to.values != nullptr) & reporter, Fault::kPosition);
-    return {{covered ? to.values : nullptr, to.scales},
-            covered ? static_cast<int32_t>(position) : 0};
-  }
-};
 
 // One warp for each token's KV, then one for each kHeads heads of its query.
 template <int kHeads, int kBlockSize = kBlockThreads>
@@ -220,7 +204,7 @@ struct MlaInsertTask : Task<MlaInsert> {
     if (t >= p.slots.size) return;
     const std::byte* latent = p.latent.At(t);
     const auto plan = [&](const auto& in) {
-      Placement placement = Placement::Of(p, t, in, Lane() == 0);
+      Placement placement = Placement::OfToken(p, t, in, Lane() == 0);
       in.Ready(latent, placement.to.values, placement.position);
       return placement;
     };

@@ -116,9 +116,10 @@ struct Compress128Task : Task<Compress> {
     return reinterpret_cast<float*>(p.groups.state.ForWrite(slot, context, reporter).values);
   }
 
-  ATTNPREP_DEVICE Output OutputOf(const Token& token, const Context& context, bool reporter) const {
+  ATTNPREP_DEVICE Placement OutputOf(const Token& token, const Context& context,
+                                     bool reporter) const {
     const int64_t slot = EndsGroup(token) ? p.groups.slots.Or(token.t, kNone) : kNone;
-    return Output::Of(p, token, slot, context, reporter);
+    return Placement::Of(p, GroupStart(p, token), slot, context, reporter);
   }
 
   ATTNPREP_DEVICE void PoolShort(int32_t t, const Context& context) const {

@@ -63,7 +63,7 @@ struct Compress4Task : Task<Compress> {
   struct Plan {
     int32_t emits;
     const float* row;  // Of member j, in lane j.
-    Output output;
+    Placement output;
   };
 
   template <typename In>
@@ -74,8 +74,9 @@ struct Compress4Task : Task<Compress> {
     const int member = Lane() % kMembers;
     const float* row =
         p.Member(token, kMembers - 1 - member, in, reporter & (Lane() < kMembers), emits);
-    Plan plan = {emits, OrNoMember<2 * kWidth>(row) + member / kRatio * kWidth,
-                 Output::Of(p, token, emits ? slot : kNone, in, reporter & (Lane() == 0))};
+    Plan plan = {
+        emits, OrNoMember<2 * kWidth>(row) + member / kRatio * kWidth,
+        Placement::Of(p, GroupStart(p, token), emits ? slot : kNone, in, reporter & (Lane() == 0))};
     in.Ready(plan.emits, plan.row, plan.output.to.values, plan.output.to.scales,
              plan.output.position);
     return plan;

@@ -181,7 +181,7 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
       RowAddress to;
     };
     const auto make_plan = [&](const auto& in) {
-      const auto [to, position] = Placement::Of(p, t, in, reporter);
+      const auto [to, position] = Placement::OfToken(p, t, in, reporter);
       Plan plan = {p.k.At(t), QuadRotation(p.rotation, p.rope).AnglesAt(position), to};
       in.Ready(plan.key, plan.angles, plan.to.values, plan.to.scales);
       return plan;

@@ -4,6 +4,7 @@
 #define ATTNPREP_KERNELS_CUDA_POOLING_CUH_
 
 #include "kernels/cuda/groups.cuh"
+#include "kernels/cuda/placement.cuh"
 #include "kernels/cuda/quad.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -93,23 +94,6 @@ ATTNPREP_DEVICE void PrefetchForEmit(const Compress& p, const Token& token) {
   PrefetchAngles(p.rope, GroupStart(p, token));
 }
 
-// Where a pooled row goes.
-struct Output {
-  RowAddress to;         // Nowhere after a fault.
-  int32_t position = 0;  // Of its angles, which the table has.
-
-  // Nowhere for a negative `slot`. The `reporter` counts faults.
-  template <typename In>
-  ATTNPREP_DEVICE static Output Of(const Compress& p, const Token& token, int64_t slot,
-                                   const In& context, bool reporter) {
-    const RowAddress to = p.pages.ForWrite(slot, context, reporter);
-    const bool covered = p.rope.Covers(GroupStart(p, token));
-    context.CountIf(!covered & (to.values != nullptr) & reporter, Fault::kPosition);
-    return {{covered ? to.values : nullptr, to.scales},
-            covered ? static_cast<int32_t>(GroupStart(p, token)) : 0};
-  }
-};
-
 // Normalizes, rotates and stores one part of a pooled KV row: 64 channels, two in each lane. That
 // is a group with one scale, or the rotary part. Made early, so that its loads overlap the pooling.
 class KvEmitter {
@@ -118,7 +102,7 @@ class KvEmitter {
   static constexpr int kParts = kKvWidth / kChannels;
   static_assert(kChannels == Kv584::kGroup && kChannels == kRopeWidth);
 
-  ATTNPREP_DEVICE KvEmitter(const Compress& p, const Output& output, int part)
+  ATTNPREP_DEVICE KvEmitter(const Compress& p, const Placement& output, int part)
       : p_(p), part_(part), weight_(p.norm.weight, column()), to_(output.to) {
     if (rotary() && to_.values) {
       cos_ = {p.rope.At(output.position), Lane()};
@@ -177,7 +161,7 @@ inline constexpr int kCompressorThreads = KvEmitter::kParts * kWarpLanes;
 // The same as KvEmitter for a whole index row.
 class IndexEmitter {
  public:
-  ATTNPREP_DEVICE IndexEmitter(const Compress& p, const Output& output)
+  ATTNPREP_DEVICE IndexEmitter(const Compress& p, const Placement& output)
       : p_(p),
         weight_(p.norm.weight, Quad::Column()),
         rotation_(Rotation::kLastAdjacent, p.rope),

@@ -1,0 +1,36 @@
+// Where a row goes, and at which position it is rotated.
+#ifndef ATTNPREP_KERNELS_CUDA_PLACEMENT_CUH_
+#define ATTNPREP_KERNELS_CUDA_PLACEMENT_CUH_
+
+#include "kernels/cuda/memory.cuh"
+#include "kernels/pages.h"
+
+namespace attnprep::kernels::cuda {
+
+struct Placement {
+  RowAddress to;     // Nowhere for a negative slot, and after a fault.
+  int32_t position;  // One that the table has.
+
+  // `p` has `pages` and `rope`. The `reporter` counts faults.
+  template <typename Params, typename In>
+  ATTNPREP_DEVICE static Placement Of(const Params& p, int64_t position, int64_t slot,
+                                      const In& context, bool reporter) {
+    const RowAddress to = p.pages.ForWrite(slot, context, reporter);
+    const bool covered = p.rope.Covers(position);
+    context.CountIf(!covered & (to.values != nullptr) & reporter, Fault::kPosition);
+    return {{covered ? to.values : nullptr, to.scales},
+            covered ? static_cast<int32_t>(position) : 0};
+  }
+
+  // For a token's own row; `p` also has `positions` and `slots`.
+  template <typename Params, typename In>
+  ATTNPREP_DEVICE static Placement OfToken(const Params& p, int32_t t, const In& context,
+                                           bool reporter) {
+    const int64_t position = p.positions.Or(t, 0, context);
+    return Of(p, position, p.slots.Get(t, context), context, reporter);
+  }
+};
+
+}  // namespace attnprep::kernels::cuda
+
+#endif  // ATTNPREP_KERNELS_CUDA_PLACEMENT_CUH_
