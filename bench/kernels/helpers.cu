@@ -38,14 +38,15 @@ __global__ void Below(uint32_t* to, size_t n, uint32_t bound) {
   if (Item() < n) to[Item()] = Hash(to + Item()) % bound;
 }
 
-template <int kEach>
+template <int kEach, bool kEvictFirst>
 __global__ void CopyKernel(uint4* to, const uint4* from, size_t n) {
   asm volatile("griddepcontrol.wait;" : : : "memory");
   asm volatile("griddepcontrol.launch_dependents;");
   const size_t first = size_t{blockIdx.x} * kThreads * kEach + threadIdx.x;
   uint4 values[kEach];
   for (int i = 0; i < kEach; ++i) {
-    if (first + i * kThreads < n) values[i] = __ldcs(from + first + i * kThreads);
+    const size_t at = first + i * kThreads;
+    if (at < n) values[i] = kEvictFirst ? __ldcs(from + at) : from[at];
   }
   for (int i = 0; i < kEach; ++i) {
     if (first + i * kThreads < n) to[first + i * kThreads] = values[i];
@@ -76,8 +77,10 @@ void FillBelow(void* to, size_t bytes, uint32_t bound, cudaStream_t stream) {
 
 void Copy(int variant, void* to, const void* from, size_t bytes, cudaStream_t stream) {
   using Kernel = void (*)(uint4*, const uint4*, size_t);
-  const Kernel kernels[kCopyVariants] = {CopyKernel<1>, CopyKernel<2>, CopyKernel<4>};
-  const size_t n = (bytes + 15) / 16, each = size_t{1} << variant;
+  const Kernel kernels[kCopyVariants] = {CopyKernel<1, true>,  CopyKernel<2, true>,
+                                         CopyKernel<4, true>,  CopyKernel<1, false>,
+                                         CopyKernel<2, false>, CopyKernel<4, false>};
+  const size_t n = (bytes + 15) / 16, each = size_t{1} << variant % 3;
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {Blocks((n + each - 1) / each), kThreads, 0, stream, &early, 1};

@@ -15,7 +15,7 @@ void FillNormalBf16(void* to, size_t bytes, cudaStream_t stream);
 void FillBelow(void* to, size_t bytes, uint32_t bound, cudaStream_t stream);
 
 // The yardstick: a plain copy, launched as the operations are. The fastest variant counts.
-inline constexpr int kCopyVariants = 3;
+inline constexpr int kCopyVariants = 6;
 void Copy(int variant, void* to, const void* from, size_t bytes, cudaStream_t stream);
 
 // Reads `bytes`, which leaves L2 full of clean lines of no use to anyone.
