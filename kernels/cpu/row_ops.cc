@@ -1,4 +1,6 @@
 // The operations that treat each row on its own: queries and inserts.
+#include <cstring>
+
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/row.h"
 
@@ -61,6 +63,14 @@ Row RotaryPart(const std::byte* from, const RopeTable& rope, int64_t position) {
   return row;
 }
 
+// Values that are only moved keep their bits, even those of a NaN.
+void CopyUnrotated(const PackQuery& p, int32_t t, int32_t h) {
+  auto* out = p.q_out.At<uint16_t>(t, h);
+  std::memcpy(out, p.q_nope.At(t, h), kKvWidth * sizeof *out);
+  if (p.rope_out && p.q_rope.data && !p.rope.data)
+    std::memcpy(out + kKvWidth, p.q_rope.At(t, h), kRopeWidth * sizeof *out);
+}
+
 }  // namespace
 
 void Run(const QNormRopeKvInsert& p, const Context& context) {
@@ -106,6 +116,7 @@ void Run(const PackQuery& p, const Context& context) {
         row.StoreE4m3(p.q_out.At(t, h));
       } else {
         row.Store(p.q_out.At(t, h));
+        if (live) CopyUnrotated(p, t, h);
       }
     }
   }

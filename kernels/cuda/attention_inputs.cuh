@@ -170,12 +170,12 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   }
 };
 
-// This lane's chunk of a 64-value rotary part, rotated if there is a table, exact in bf16.
-ATTNPREP_DEVICE Chunk RotaryChunk(uint4 packed, const RopeTable& rope, const Angles& angles) {
+// This lane's chunk of a 64-value rotary part in bf16, rotated if there is a table.
+ATTNPREP_DEVICE uint4 Rotated(uint4 packed, const RopeTable& rope, const Angles& angles) {
+  if (!rope.data) return packed;
   Chunk chunk = Chunk::Unpack(packed);
-  if (!rope.data) return chunk;
   chunk.Rotate(angles);
-  return Chunk::Unpack(chunk.Pack());
+  return chunk.Pack();
 }
 
 // One warp for each token.
@@ -211,7 +211,7 @@ struct MlaInsertTask : Task<MlaInsert> {
     const auto load = [&](const Placement& placement) {
       const auto packed = KvRow::Packed::Load(latent);
       const bool has_rotary = p.k_rope.data && Lane() < KvRow::kRopeLanes;
-      const uint4 rotary = has_rotary ? ReadOnce<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
+      const uint4 rotary = has_rotary ? Read<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
       const KvRow::Weights weight(p.norm.weight);
       return std::tuple(packed, rotary, weight, KvRow::LoadAngles(p.rope, placement.position));
     };
@@ -225,7 +225,7 @@ struct MlaInsertTask : Task<MlaInsert> {
       row.Multiply(weight.Get());
       row.Round();
     }
-    const Chunk rotary = RotaryChunk(packed_rotary, p.rope, angles);
+    const Chunk rotary = Chunk::Unpack(Rotated(packed_rotary, p.rope, angles));
     StoreLatent(row, rotary, p.pages, p.kv_scale, to.values);
     const bool finite = AllOver<kWarpLanes>(IsFinite(MaxOrNan(row.LaneAmax(), rotary.Amax())));
     context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
@@ -257,7 +257,7 @@ struct PackQueryTask : QueryTask<PackQuery> {
     const int own = Lane() / KvRow::kRopeLanes, place = Lane() % KvRow::kRopeLanes;
     const bool has_rotary = p.q_rope.data && own < kHeads && first + own < p.heads;
     const uint4 packed_rotary =
-        has_rotary ? ReadOnce<uint4>(p.q_rope.At<uint4>(t, first + own) + place) : uint4{};
+        has_rotary ? Read<uint4>(p.q_rope.At<uint4>(t, first + own) + place) : uint4{};
     const Angles angles = KvRow::LoadAngles(p.rope, position);
     const bool covered = p.rope.Covers(position);
     if (!covered && first == 0 && Lane() == 0) context.Count(Fault::kPosition);
@@ -266,26 +266,27 @@ struct PackQueryTask : QueryTask<PackQuery> {
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
       if (first + i >= p.padded_heads) break;
-      const KvRow row = (covered ? packed[i] : KvRow::Packed{}).Unpack();
+      const KvRow::Packed row = covered ? packed[i] : KvRow::Packed{};
       Store(row.halves[0], t, first + i, KvRow::Column(0));
       Store(row.halves[1], t, first + i, KvRow::Column(1));
-      non_finite |= !IsFinite(row.LaneAmax()) << i;
+      non_finite |= !IsFinite(AmaxOfPair(LargerMagnitudes(LargestMagnitudes(row.halves[0]),
+                                                          LargestMagnitudes(row.halves[1]))))
+                    << i;
     }
     if (p.rope_out && own < kHeads && first + own < p.padded_heads) {
-      const Chunk rotary =
-          has_rotary && covered ? RotaryChunk(packed_rotary, p.rope, angles) : Chunk{};
+      const uint4 rotary = has_rotary && covered ? Rotated(packed_rotary, p.rope, angles) : uint4{};
       Store(rotary, t, first + own, kKvWidth + place * kChunk);
-      non_finite |= !IsFinite(rotary.Amax()) << own;
+      non_finite |= !IsFinite(AmaxOfPair(LargestMagnitudes(rotary))) << own;
     }
     non_finite = __reduce_or_sync(kAllLanes, non_finite);
     if (non_finite != 0 && Lane() == 0) context.Count(Fault::kNonFinite, __popc(non_finite));
   }
 
  private:
-  ATTNPREP_DEVICE void Store(const Chunk& chunk, int32_t t, int32_t h, int column) const {
+  ATTNPREP_DEVICE void Store(uint4 chunk, int32_t t, int32_t h, int column) const {
     std::byte* out = p.q_out.At(t, h);
-    p.fp8 ? Write(out + column, chunk.Times(p.gain).ToE4m3())
-          : Write(out + 2 * column, chunk.Pack());
+    p.fp8 ? Write(out + column, Chunk::Unpack(chunk).Times(p.gain).ToE4m3())
+          : Write(out + 2 * column, chunk);
   }
 };
 

@@ -98,14 +98,14 @@ struct Angles {
   float4 cos;
   float4 sin;
 
-  // Those from `first_pair` on. Zeros without a table or outside it.
-  ATTNPREP_DEVICE static Angles Load(const RopeTable& table, int64_t position, int first_pair) {
+  // Those of a table's `row` from `first_pair` on. Zeros unless `wanted`.
+  ATTNPREP_DEVICE static Angles Load(const Floats& row, int first_pair, bool wanted) {
     Loaded4 cos, sin;
-    if (table.data && table.Covers(position)) {
-      cos = {table.At(position), first_pair};
-      sin = {table.At(position), kRopeWidth / 2 + first_pair};
+    if (wanted) {
+      cos = {row, first_pair};
+      sin = {row, kRopeWidth / 2 + first_pair};
     }
-    return {cos.Get(table.bf16), sin.Get(table.bf16)};
+    return {cos.Get(row.bf16), sin.Get(row.bf16)};
   }
 };
 

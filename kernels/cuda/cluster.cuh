@@ -1,4 +1,4 @@
-// An exchange between the blocks of a cluster.
+// An exchange between the teams of a cluster. A team is a block, or an equal part of one.
 #ifndef ATTNPREP_KERNELS_CUDA_CLUSTER_CUH_
 #define ATTNPREP_KERNELS_CUDA_CLUSTER_CUH_
 
@@ -6,37 +6,38 @@
 
 namespace attnprep::kernels::cuda {
 
-inline constexpr int kClusterBlocks = 8;
+inline constexpr int kClusterTeams = 8;
 
-// In each round every block gives one word and gets those of all. That takes a third as long as a
+// In each round every team gives one word and gets those of all. That takes a third as long as a
 // cluster barrier with release order, which waits for all of a block's earlier accesses.
 //
-// All blocks must run the same number of rounds. One can be at most a round ahead of another, so
+// All teams must run the same number of rounds. One can be at most a round ahead of another, so
 // two mailboxes are enough.
+template <int kBlockTeams>
 class ClusterExchange {
  public:
   // Every thread of the cluster calls it. It touches no global memory.
   ATTNPREP_DEVICE ClusterExchange() {
     if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;\nfence.mbarrier_init.release.cluster;"
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;"
                    :
-                   : "r"(Address(&Box(threadIdx.x).full))
+                   : "r"(Address(&Box(threadIdx.x).full)), "n"(kBlockTeams)
                    : "memory");
     }
     __syncthreads();
     asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" : : : "memory");
   }
 
-  // One warp of each block calls it, once all of the block have read the round before.
+  // One warp of each team calls it, once all of the team have read the round before.
   ATTNPREP_DEVICE void Give(int rank, uint32_t word) const {
     Mailbox& box = Box(round_);
     if (Lane() == 0) {
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                    :
-                   : "r"(Address(&box.full)), "n"(sizeof box.words)
+                   : "r"(Address(&box.full)), "n"(sizeof box.words / kBlockTeams)
                    : "memory");
     }
-    if (Lane() < kClusterBlocks) {
+    if (Lane() < kClusterTeams / kBlockTeams) {
       asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                    :
                    : "r"(InBlock(Lane(), &box.words[rank])), "r"(word),
@@ -61,7 +62,7 @@ class ClusterExchange {
 
  private:
   struct Mailbox {
-    alignas(16) uint32_t words[kClusterBlocks];
+    alignas(16) uint32_t words[kClusterTeams];
     uint64_t full;
   };
 
@@ -72,9 +73,9 @@ class ClusterExchange {
   ATTNPREP_DEVICE static uint32_t Address(const void* shared) {
     return __cvta_generic_to_shared(shared);
   }
-  ATTNPREP_DEVICE static uint32_t InBlock(int rank, const void* shared) {
+  ATTNPREP_DEVICE static uint32_t InBlock(int block, const void* shared) {
     uint32_t mapped;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(Address(shared)), "r"(rank));
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(Address(shared)), "r"(block));
     return mapped;
   }
 

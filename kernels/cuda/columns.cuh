@@ -30,7 +30,7 @@ struct Columns {
   // columns on, and kNone follows it.
   template <int kStep = kWarpLanes>
   ATTNPREP_DEVICE static Columns Load(const int32_t* list, int32_t left) {
-    return Make([&](int i) { return ReadOnceOr(i * kWarpLanes < left, list + i * kStep, kNone); });
+    return Make([&](int i) { return ReadOr(i * kWarpLanes < left, list + i * kStep, kNone); });
   }
 
   // The pages that hold these rows, or kNone. Every load is issued before the first is used.

@@ -1,8 +1,8 @@
 // The compressor of ratio 128.
 //
-// A whole group is 512 KB, which one SM takes ten microseconds to read. So a cluster of eight
-// blocks pools it, 64 channels each, and they exchange only their sums of squares. In the online
-// form a short run of members, as in decoding, takes one block instead.
+// A whole group is 512 KB, which one SM takes ten microseconds to read. So a cluster of eight teams
+// pools it, 64 channels each, and they exchange only their sums of squares. In the online form a
+// short run of members, as in decoding, takes one block instead.
 #ifndef ATTNPREP_KERNELS_CUDA_COMPRESS128_CUH_
 #define ATTNPREP_KERNELS_CUDA_COMPRESS128_CUH_
 
@@ -11,15 +11,17 @@
 
 namespace attnprep::kernels::cuda {
 
-// A thread has kInFlight batches of four members in registers. With one, the clusters of 8,192
-// tokens fit on the GPU at once.
-template <int kInFlight>
+// A team is usually a block. But the GPU deals clusters of eight blocks unevenly, so for many groups
+// a block has four teams and an SM to itself. That is not for the online form.
+template <bool kFew, int kBlockTeams = 1>
 struct Compress128Task : Task<Compress> {
-  static constexpr int kRegisters = kInFlight > 1 ? 64 : 48;
-  static constexpr int kThreads = kCompressorThreads;
-  static constexpr int kWarps = kThreads / kWarpLanes;
+  // With 48, as many clusters of eight fit the GPU at once as 8,192 tokens need.
+  static constexpr int kRegisters = kFew || kBlockTeams > 1 ? 64 : 48;
+  static constexpr int kThreads = kBlockTeams * kCompressorThreads;
+  static constexpr int kWarps = kCompressorThreads / kWarpLanes;  // Of a team.
+  static constexpr int kClusterBlocks = kClusterTeams / kBlockTeams;
   static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = true;
+  static constexpr bool kWorksAhead = kFew;
   static constexpr int kRatio = 128;
   static constexpr int kBatch = 4;
   static constexpr int kWarpMembers = kRatio / kWarps;
@@ -27,7 +29,7 @@ struct Compress128Task : Task<Compress> {
   // Up to this many members are added one by one, so drafts give the same bits as single steps.
   static constexpr int kShortRun = kWarpLanes;
   static_assert(kShortRun > kMaxRollbackTokens);
-  static_assert(kClusterBlocks == KvEmitter::kParts);
+  static_assert(kClusterTeams == KvEmitter::kParts);
   // About one block on each SM: enough if every sequence of a decode batch ends a group at once.
   static constexpr int kDecodeClusters = 15;
 
@@ -52,8 +54,8 @@ struct Compress128Task : Task<Compress> {
       clusters = std::max<int32_t>(at_least, CeilDiv(groups.tokens, kRatio)) | 1;
       cluster = kClusterBlocks;
     }
-    blocks =
-        clusters * kClusterBlocks + short_runs.count() + BlocksOfWarps(saver.warps(), kThreads);
+    blocks = clusters * kClusterBlocks;
+    if (kBlockTeams == 1) blocks += short_runs.count() + BlocksOfWarps(saver.warps(), kThreads);
     scouts = ScoutsFor(groups.tokens);
   }
 
@@ -61,6 +63,8 @@ struct Compress128Task : Task<Compress> {
     DescribeGroups(p.groups, kRatio, false, form);
     form.Encodes(p.pages.encoding, PageFormat::kKv584);
     form.Fp32(p.rope);
+    if (kBlockTeams > 1) form.Is(p.groups.state.encoding.format, PageFormat::kState);
+    if (!kFew) return;
     short_runs.OneTokenEach(form);
     saver.OneTokenEach(form);
   }
@@ -80,7 +84,9 @@ struct Compress128Task : Task<Compress> {
 
   template <typename In>
   ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
-    if (block < clusters * kClusterBlocks) return RunCluster(context, block);
+    if (kBlockTeams > 1)
+      return RunTeamAndSave(context, block * kBlockTeams + UniformWarp() / kWarps);
+    if (block < clusters * kClusterBlocks) return RunTeam(context, block);
     block -= clusters * kClusterBlocks;
     if (!p.groups.online()) return saver.Run(p, context, GridWarp(block));
     const auto wanted = [&](int32_t t) {
@@ -91,6 +97,8 @@ struct Compress128Task : Task<Compress> {
   }
 
  private:
+  using Exchange = ClusterExchange<kBlockTeams>;
+
   ATTNPREP_DEVICE const float* Ape(int member) const { return p.ape + member * kKvWidth; }
   ATTNPREP_DEVICE bool HasWork(const Token& token) const {
     return p.groups.Emits(token) | p.groups.Saves(token);
@@ -127,7 +135,7 @@ struct Compress128Task : Task<Compress> {
     AwaitEarlierKernels(t);
     const auto input = [&](int back) {
       const float* row = p.kv_score.At<float>(t - back) + column;
-      return Pooling2::Member{ReadOnce<float2>(row), ReadOnce<float2>(row + kKvWidth)};
+      return Pooling2::Member{Read<float2>(row), Read<float2>(row + kKvWidth)};
     };
     const Pooling2::Member own = input(0);
     const Token token = p.groups.At(t);
@@ -161,28 +169,34 @@ struct Compress128Task : Task<Compress> {
     emitter.Emit(pool.Mean(), squares, context);
   }
 
-  // This block's share of what finding and pooling the groups reads besides the rows.
-  ATTNPREP_DEVICE void PrefetchShare(uint32_t block, int warp) const {
-    const Groups& groups = p.groups;
-    if (const int32_t t = block * kWarpMembers; warp == 0 && t < groups.tokens) {
-      Prefetch(&groups.positions[t]);
-      Prefetch(&groups.requests[t]);
-      if (t < groups.slots.size) Prefetch(&groups.slots[t]);
-    }
-    if (warp == 1 && block < kRatio) PrefetchLines(Ape(block), kKvWidth * sizeof(float));
+  // No SM is left for savers' blocks, so the other warps save while a team's first finishes its
+  // row.
+  ATTNPREP_DEVICE void RunTeamAndSave(const Context& context, int32_t team) const {
+    RunTeam(context, team);
+    const int32_t helper = UniformWarp() % kWarps - 1, teams = clusters * kClusterTeams;
+    if (helper < 0) return;
+    for (int32_t warp = team + helper * teams; warp < saver.warps(); warp += (kWarps - 1) * teams)
+      saver.Run(p, context, warp);
   }
 
-  // Each token is judged by one block alone. Were a client to change it meanwhile, blocks that each
+  // This team's share of what finding and pooling the groups reads besides the rows.
+  ATTNPREP_DEVICE void PrefetchShare(int32_t team, int warp) const {
+    if (warp == 0) PrefetchRun(team, p.groups);
+    if (warp == 1 && team < kRatio) PrefetchLines(Ape(team), kKvWidth * sizeof(float));
+  }
+
+  // Each token is judged by one team alone. Were a client to change it meanwhile, teams that each
   // judged it could disagree on the number of rounds. Each warp then pools 16 members of a chosen
   // token's group, and the first merges their results.
-  ATTNPREP_DEVICE void RunCluster(const Context& context, uint32_t block) const {
-    __shared__ Pooling2 of_warp[kWarps][kWarpLanes];
+  ATTNPREP_DEVICE void RunTeam(const Context& context, uint32_t team) const {
+    __shared__ Pooling2 of_team[kBlockTeams][kWarps][kWarpLanes];
+    auto& of_warp = of_team[team % kBlockTeams];
     const Groups& groups = p.groups;
-    const int32_t cluster_number = block / kClusterBlocks, rank = block % kClusterBlocks;
-    int32_t warp = UniformWarp();
+    const int32_t cluster_number = team / kClusterTeams, rank = team % kClusterTeams;
+    int32_t warp = kBlockTeams > 1 ? UniformWarp() % kWarps : UniformWarp();
     int32_t judged = Min(TokenOf(cluster_number, rank, Lane()), groups.tokens);
-    ClusterExchange exchange;
-    if (groups.tokens > kFewTokens) PrefetchShare(block, warp);  // There are no scouts.
+    Exchange exchange;
+    if (groups.tokens > kFewTokens) PrefetchShare(team, warp);  // There are no scouts.
 
     AwaitEarlierKernels(judged, warp);
     if (warp == 0) {
@@ -193,30 +207,31 @@ struct Compress128Task : Task<Compress> {
       // A prefill reads every row, so some can arrive while the groups are being found. More would
       // delay the finding.
       constexpr int kEarlyRows = 4;
-      const int32_t row = block * kWarpMembers + Lane();
+      const int32_t row = team * kWarpMembers + Lane();
       if (Lane() < kEarlyRows && row < groups.tokens) PrefetchBulk(p.kv_score.At(row), kRowBytes);
     }
 
-    const uint32_t verdicts = exchange.Get()[Lane() % kClusterBlocks];
-    uint32_t judges = __ballot_sync(kAllLanes, verdicts != 0 && Lane() < kClusterBlocks);
-    for (; judges != 0; judges &= judges - 1) {
+    const uint32_t verdicts = exchange.Get()[Lane() % kClusterTeams];
+    uint32_t judges = __ballot_sync(kAllLanes, verdicts != 0 && Lane() < kClusterTeams);
+    for (bool first = true; judges != 0; judges &= judges - 1) {
       const int judge = __ffs(judges) - 1;
       for (uint32_t lanes = __shfl_sync(kAllLanes, verdicts, judge); lanes != 0;
            lanes &= lanes - 1) {
+        if (!first) __syncthreads();  // The last group's results have been read.
+        first = false;
         const int32_t t = TokenOf(cluster_number, judge, __ffs(lanes) - 1);
         const Token token = groups.At(t);
         const float* row = MemberOf(token, warp, context, rank == 0);
         of_warp[warp][Lane()] = Pool(token, row, rank, warp);
-        const int fresh = __syncthreads_count(row && Lane() < kWarpMembers);
+        const int fresh = __syncthreads_count(row && Lane() < kWarpMembers) / kBlockTeams;
         if (warp == 0) Finish(token, rank, fresh, of_warp, exchange, context);
-        __syncthreads();
       }
     }
   }
 
-  // The token that a lane of the block with rank `judge` looks at.
+  // The token that a lane of the team with rank `judge` looks at.
   ATTNPREP_DEVICE int32_t TokenOf(int32_t cluster_number, int judge, int lane) const {
-    return cluster_number + (lane * kClusterBlocks + judge) * clusters;
+    return cluster_number + (lane * kClusterTeams + judge) * clusters;
   }
 
   // Lane j finds the row of the warp's member j, or null. The online form has only those in this
@@ -242,7 +257,7 @@ struct Compress128Task : Task<Compress> {
     }
     if (warp == 0 && p.groups.tokens > kFewTokens) PrefetchForEmit(p, token);
     Pooling2 pool = Pooling2::Empty();
-#pragma unroll kInFlight
+#pragma unroll(kFew ? kWarpMembers / kBatch : 1)
     for (int lane = 0; lane < kWarpMembers; lane += kBatch) {
       pool.LoadAndAdd<kBatch, kKvWidth>(
           [&](int j) { return FromLane(row, lane + j) + column; },
@@ -252,8 +267,8 @@ struct Compress128Task : Task<Compress> {
   }
 
   ATTNPREP_DEVICE void Finish(const Token& token, int rank, int fresh,
-                              const Pooling2 (&of_warp)[kWarps][kWarpLanes],
-                              ClusterExchange& exchange, const Context& context) const {
+                              const Pooling2 (&of_warp)[kWarps][kWarpLanes], Exchange& exchange,
+                              const Context& context) const {
     const bool online = p.groups.online();
     const KvEmitter emitter(p, OutputOf(token, context, rank == 0 && Lane() == 0), rank);
     const int column = emitter.column();

@@ -54,6 +54,7 @@ struct Compress4Task : Task<Compress> {
   ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
     if (block < saver_blocks) return saver.Run(p, context, GridWarp(block));
     const int32_t warp = GridWarp(block - saver_blocks), worker = warp / kRowWarps;
+    if (workers.ManyTokensEach()) PrefetchForPrefill(warp);
     workers.ForEach(
         worker, [&](int32_t t) { return p.groups.Emits(p.groups.At(t)); },
         [&](int32_t t) { Emit(t, warp % kRowWarps, context); });
@@ -65,6 +66,17 @@ struct Compress4Task : Task<Compress> {
     const float* row;  // Of member j, in lane j.
     Placement output;
   };
+
+  // A prefill reads every row, so a worker's can arrive while it finds its group. Index rows are
+  // too short to gain by that.
+  ATTNPREP_DEVICE void PrefetchForPrefill(int32_t warp) const {
+    PrefetchRun(warp, p.groups);
+    if (kWidth != kKvWidth || warp % kRowWarps != 0) return;
+    const int32_t t = warp / kRowWarps * kRatio + Lane();
+    AwaitEarlierKernels();
+    if (Lane() < kRatio && t < p.groups.tokens)
+      PrefetchBulk(p.kv_score.At(t), 4 * kWidth * sizeof(float));
+  }
 
   template <typename In>
   ATTNPREP_DEVICE Plan PlanFor(int32_t t, bool reporter, const In& in) const {

@@ -75,6 +75,10 @@ ATTNPREP_DEVICE uint32_t LargerMagnitudes(uint32_t a, uint32_t b) {
   return a;
 }
 
+ATTNPREP_DEVICE uint32_t LargestMagnitudes(uint4 chunk) {
+  return LargerMagnitudes(LargerMagnitudes(chunk.x, chunk.y), LargerMagnitudes(chunk.z, chunk.w));
+}
+
 ATTNPREP_DEVICE float AmaxOfPair(uint32_t pair) {
   return FromBits(LargerMagnitudes(pair, pair << 16) & 0x7FFF0000);
 }
@@ -82,10 +86,7 @@ ATTNPREP_DEVICE float AmaxOfPair(uint32_t pair) {
 // The largest magnitude of either half of the row, over each kLanes lanes.
 template <int kLanes>
 ATTNPREP_DEVICE float2 AmaxOfHalves(const IndexRow::Packed& row) {
-  const auto of_chunk = [](uint4 c) {
-    return LargerMagnitudes(LargerMagnitudes(c.x, c.y), LargerMagnitudes(c.z, c.w));
-  };
-  const uint32_t low = of_chunk(row.halves[0]), high = of_chunk(row.halves[1]);
+  const uint32_t low = LargestMagnitudes(row.halves[0]), high = LargestMagnitudes(row.halves[1]);
   uint32_t both = LargerMagnitudes(__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632));
 #pragma unroll
   for (int lanes = 1; lanes < kLanes; lanes *= 2)

@@ -49,11 +49,13 @@ cudaError_t LaunchFused(std::vector<const Op*>& pending, const Destination& to) 
   using Insert = QNormRopeKvInsertTask<2, kCompressorThreads>;
   std::optional<cudaError_t> result =
       TryFused<Compress4Task<kKvWidth>, Compress4Task<kIndexWidth>,
-               IndexQueryTask<true, kCompressorThreads>, Insert>(pending, to);
-  if (!result) result = TryFused<Compress128Task<4>, Insert>(pending, to);
+               FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8, kCompressorThreads>,
+               Insert>(pending, to);
+  if (!result) result = TryFused<Compress128Task<true>, Insert>(pending, to);
   if (!result) {
-    result = TryFused<PoolIndexKeysTask, IndexKeyInsertTask<>, MlaInsertTask<true>,
-                      IndexQueryTask<true>, PackQueryTask>(pending, to);
+    result = TryFused<PoolIndexKeysTask<true>, IndexKeyInsertTask<>, MlaInsertTask<true>,
+                      FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8>, PackQueryTask>(
+        pending, to);
   }
   return result.value_or(cudaSuccess);
 }

@@ -96,10 +96,10 @@ struct EncodedRow {
       const int column = Column(k);
       if (k == 2 && column >= width) continue;
       if (!IsFp8(k)) {
-        chunks[k] = ReadOnce<uint4>(from.values + kWideOrigin + 2 * column);
+        chunks[k] = Read<uint4>(from.values + kWideOrigin + 2 * column);
         continue;
       }
-      const auto bytes = ReadOnce<uint2>(from.values + column);
+      const auto bytes = Read<uint2>(from.values + column);
       chunks[k] = {bytes.x, bytes.y};
       if (kFormat == PageFormat::kKv584)
         scales[k % 2] = Read<uint8_t>(from.scales + column / Kv584::kGroup);
@@ -176,11 +176,11 @@ struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / k
     };
     const auto [found, keys] = this->FindAndLoad(context, block, [&](const auto& mine) {
       Keys loaded;
-      loaded.scales = mine.from.values ? ReadOnce<uint32_t>(mine.from.scales) : 0;
+      loaded.scales = mine.from.values ? Read<uint32_t>(mine.from.scales) : 0;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         const std::byte* from = FromLane(mine.from.values, finder(i));
-        loaded.values[i] = from ? ReadOnce<uint4>(from + at) : uint4{};
+        loaded.values[i] = from ? Read<uint4>(from + at) : uint4{};
       }
       return loaded;
     });

@@ -34,6 +34,8 @@ class Workers {
 
   ATTNPREP_HD int32_t count() const { return count_; }
 
+  ATTNPREP_HD bool ManyTokensEach() const { return each_ > 1; }
+
   ATTNPREP_HD void OneTokenEach(Form& form) {
     form.Is(each_, 1);
     form.Is(between_workers_, 1);
@@ -42,6 +44,7 @@ class Workers {
   // Calls `work(t)` with the whole warp for the worker's tokens. It may leave out those that
   // `wanted` does not pick; a worker's only token is not asked about, which saves a round of loads.
   // So `work` must wait for earlier kernels itself.
+
   template <typename Wanted, typename Work>
   ATTNPREP_DEVICE void ForEach(int32_t worker, Wanted wanted, Work work) const {
     if (worker >= count_) return;
@@ -79,6 +82,10 @@ ATTNPREP_HD void DescribeGroups(Groups& groups, int32_t ratio, bool overlap, For
   if (ratio == 4) form.Is(groups.state.encoding.format, PageFormat::kState);
 }
 
+ATTNPREP_DEVICE void PrefetchRun(uint32_t worker, const Groups& groups) {
+  PrefetchRun(worker, groups.positions, groups.requests, groups.slots, groups.state_slots);
+}
+
 // Calls `save(load(t), state_row)` with the whole warp for each of the worker's tokens that is
 // saved.
 template <typename In, typename Load, typename Save>
@@ -109,7 +116,7 @@ class RowSaver {
   explicit RowSaver(const Groups& groups)
       : workers_(Workers::InTurns(groups.tokens)), parts_(groups.state.width / kPart) {}
 
-  int32_t warps() const { return workers_.count() * parts_.value(); }
+  ATTNPREP_HD int32_t warps() const { return workers_.count() * parts_.value(); }
   ATTNPREP_HD void OneTokenEach(Form& form) { workers_.OneTokenEach(form); }
 
   template <typename In>

@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "kernels/cuda/columns.cuh"
+#include "kernels/cuda/fours.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/usual.cuh"
 
@@ -16,6 +17,7 @@ struct IndexMapTask : Task<IndexMap> {
   static constexpr bool kTopK = kKind == Kind::kTopK;
   static constexpr bool kListed = kKind != Kind::kWindow && kKind != Kind::kCompressed;
   static constexpr bool kLooksUp = kKind != Kind::kCombined && kKind != Kind::kPools;
+  static constexpr bool kMayUseFours = !kFewRows && kLooksUp;
   static constexpr int kRowThreads = kWarps * kWarpLanes;
   static constexpr int kWarpColumns = kEach * kWarpLanes;
   static constexpr int kPassColumns = kWarps * kWarpColumns;
@@ -25,6 +27,9 @@ struct IndexMapTask : Task<IndexMap> {
 
   static constexpr int kThreads = kFewRows && kCounts ? kRowThreads : kBlockThreads;
   static constexpr int kRegisters = kFewRows || kEach > 8 ? 64 : 48;
+  // Fewer for a run, so that the warps of 8,192 rows, or of two launches of 256, fit the GPU at
+  // once.
+  static constexpr int kUsualRegisters = kListed ? kRegisters : kFewRows ? 40 : 32;
   static constexpr bool kAwaitsItself = true;
   static constexpr bool kWorksAhead = kFewRows;
 
@@ -32,6 +37,8 @@ struct IndexMapTask : Task<IndexMap> {
   // A top-k's entries are anywhere in the request's row of the table. For few rows, that row loads
   // beside them into shared memory, if it fits a pass and a lookup is only a shift and a mask.
   bool stages;
+  using Fours = MapInFours<kListed>;
+  Fours fours;
 
   explicit IndexMapTask(const Params& params)
       : Task{.blocks =
@@ -42,7 +49,8 @@ struct IndexMapTask : Task<IndexMap> {
         stages(one_pass && p.table.width <= kPassColumns &&
                std::has_single_bit(p.table.page_rows.value()) && p.table.column_mask == ~0u &&
                uint64_t{p.table.page_rows.value()} * kPassColumns <= INT32_MAX &&
-               !p.table.slot_map.data && p.ranks.value() == 1) {}
+               !p.table.slot_map.data && p.ranks.value() == 1),
+        fours(p) {}
 
   ATTNPREP_HD void Describe(Form& form) {
     if (kFewRows) form.Is(one_pass, true);
@@ -82,6 +90,9 @@ struct IndexMapTask : Task<IndexMap> {
     if (!kOwnBlock && t >= p.tokens) return;
     const int32_t in_row = kOwnBlock ? warp : warp % kWarps, first = in_row * kWarpColumns;
 
+    if (!kFewRows && !kListed) PrefetchRun(t, p.requests, p.positions, p.live.flags, p.live.slots);
+    if (kMayUseFours && fours.fits()) return RunInFours(t, context);
+
     // For many rows, the first entries load while their number and their target do.
     constexpr bool kListFirst = !kFewRows && (kTopK || kKind == Kind::kCombined);
     Values values = {};
@@ -101,15 +112,15 @@ struct IndexMapTask : Task<IndexMap> {
     int32_t valid = size;
     if (kTopK && kFewRows && stages && LookUpAll(from_table, plan.list.left, values)) {
       values.StoreFirst(size - first, plan.out + first);
+
     } else {
-      valid = MapRow(plan, first, values, from_table, context);
+      valid = MapRow(plan, 0, first, values, from_table, context);
     }
+
 #pragma unroll 1
     for (int32_t j = (p.compact ? valid : size) + place; j < p.columns; j += kRowThreads)
       Write(plan.out + j, kNone);
-    if (place != 0) return;
-    CountIfFailed(plan.target.status, context);
-    p.Finish(t, plan.entries, plan.target, valid);
+    if (place == 0) Finish(t, plan, valid, context);
   }
 
  private:
@@ -194,12 +205,34 @@ struct IndexMapTask : Task<IndexMap> {
     return true;
   }
 
-  // Translates and stores all of a row's entries, and returns how many are valid.
-  ATTNPREP_DEVICE int32_t MapRow(const Plan& plan, int32_t first, Values values,
-                                 const Values& from_table, const Context& context) const {
+  ATTNPREP_DEVICE void RunInFours(int32_t t, const Context& context) const {
+    AwaitEarlierKernels();
+    const auto loaded =
+        kListed ? Fours::Load(p.indices.At<int32_t>(t), p.top_k) : typename Fours::Loaded{};
+    const Plan plan = PlanFor(t, 0, PlainContext{context});
     const int32_t size = plan.entries.size();
     int32_t valid = 0;
-    for (int32_t pass = 0;;) {
+    if (plan.target.mode == Mode::kSlots)
+      valid = fours.Map(plan.entries, loaded, p.table, plan.target.table, plan.out);
+    if (valid < size)
+      valid = MapRow(plan, valid, valid, Load(ListOf(plan.entries, valid)), {}, context);
+    Fours::Pad(plan.out, p.compact ? valid : size, p.columns);
+    if (Lane() == 0) Finish(t, plan, valid, context);
+  }
+
+  ATTNPREP_DEVICE void Finish(int32_t t, const Plan& plan, int32_t valid,
+                              const Context& context) const {
+    CountIfFailed(plan.target.status, context);
+    p.Finish(t, plan.entries, plan.target, valid);
+  }
+
+  // Translates and stores a row's entries from column `done` on. Those before it are valid. Returns
+  // how many are in all.
+  ATTNPREP_DEVICE int32_t MapRow(const Plan& plan, int32_t done, int32_t first, Values values,
+                                 const Values& from_table, const Context& context) const {
+    const int32_t size = plan.entries.size();
+    int32_t valid = done;
+    for (int32_t pass = done;;) {
       const int32_t own = __reduce_add_sync(
           kAllLanes,
           Translate(plan, first, kFewRows && !kListed && pass == 0, from_table, values, context));

@@ -19,35 +19,27 @@ ATTNPREP_HD void DescribeIndexQuery(IndexQuery& p, PageFormat format, Form& form
 }
 
 // A warp takes four heads in each of its rounds. Its set-up costs as much as two rounds.
-template <bool kFew, int kBlockSize = kBlockThreads>
+template <PageFormat kUsualFormat>
 struct IndexQueryTask : QueryTask<IndexQuery> {
-  static constexpr bool kWorksAhead = kFew;
-  static constexpr int kThreads = kBlockSize;
   static constexpr bool kAwaitsItself = true;
   static constexpr int kRound = IndexRow::kPerWarp;
   // With more, the last blocks leave the GPU idle for longer.
-  static constexpr int kMaxRounds = kFew ? 1 : 4;
+  static constexpr int kMaxRounds = 4;
   static constexpr int kBusyWarps = 2048;  // Enough to keep the GPU busy.
 
-  IndexQueryTask() = default;
   explicit IndexQueryTask(const Params& params)
       : QueryTask(params, params.heads,
                   kRound * std::clamp<int64_t>(std::bit_floor(uint64_t{1} * params.tokens *
                                                               params.heads / kRound / kBusyWarps),
-                                               1, kMaxRounds),
-                  kThreads) {}
+                                               1, kMaxRounds)) {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    DescribeIndexQuery(p, PageFormat::kIndexFp8, form);
-    if (kFew) groups.Describe(kRound, form);
-  }
+  ATTNPREP_HD void Describe(Form& form) { DescribeIndexQuery(p, kUsualFormat, form); }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const HeadGroups::Group group = groups.Of(block);
     const int32_t t = group.token, first = group.first_head;
     if (t >= p.tokens) return;
-    int32_t end = Min(first + groups.each(), p.heads), own = first + IndexRow::InWarp();
+    const int32_t end = Min(first + groups.each(), p.heads), own = first + IndexRow::InWarp();
     // The lane in place i of a row fetches, and finally stores, the weight of that row in round i.
     const int32_t weighted = own + IndexRow::Place() * kRound;
     const std::byte* q = p.q.At(t);
@@ -55,34 +47,27 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
     std::byte* scales = p.scales_out.data ? p.scales_out.At(t) : nullptr;
     const Floats weights = p.Weights(t);
 
-    const auto find_position = [&](const auto& in) {
-      const int64_t position = p.positions.Or(t, 0, in);
-      in.CountIf(!p.rope.Covers(position) & (first == 0) & (Lane() == 0), Fault::kPosition);
-      in.Ready(end, own, q, values);
-      return position;
-    };
-    const auto load = [&](int64_t position) {
-      const auto row = IndexRow::Packed::Load(Advanced(q, own, p.q.strides[1]), own < end);
-      if (!kFew && weighted < end && IndexRow::Place() > 0) {
-        Prefetch(Advanced(q, weighted, p.q.strides[1]));
-        Prefetch(Advanced(q, weighted, p.q.strides[1]) + kIndexWidth);
-      }
-      const Loaded1 weight(weights, Min(weighted, end - 1));
-      return std::tuple(row, weight, IndexRotation(p.rotation, p.rope, position));
-    };
-    const auto [position, loaded] = PlanAndLoad<1, 1>(context, find_position, load);
-    auto [row, loaded_weight, rotation] = loaded;
+    AwaitEarlierKernels();
+    const int64_t position = p.positions.Or(t, 0);
+    auto row = IndexRow::Packed::Load(Advanced(q, own, p.q.strides[1]), own < end);
+    if (weighted < end && IndexRow::Place() > 0) {
+      Prefetch(Advanced(q, weighted, p.q.strides[1]));
+      Prefetch(Advanced(q, weighted, p.q.strides[1]) + kIndexWidth);
+    }
+    const Loaded1 loaded_weight(weights, Min(weighted, end - 1));
+    IndexRotation rotation(p.rotation, p.rope);
+    rotation.Load(rotation.AnglesAt(position));
     const bool covered = p.rope.Covers(position);
+    context.CountIf(!covered & (first == 0) & (Lane() == 0), Fault::kPosition);
     if (!covered) row = {};
 
     Quantized mine = {};
     for (int32_t h = own, left = end - first;; left -= kRound) {
-      rotation.Apply(row);
       const RowAddress to = {Advanced(values, h, p.values_out.strides[1]),
                              scales ? Advanced(scales, h, p.scales_out.strides[1]) : nullptr};
-      const Quantized result = StoreIndex(row, p.encoding, to, h < end);
+      const Quantized result = StoreIndex(rotation.Apply(row), p.encoding, to, h < end);
       if (h == weighted) mine = result;
-      if (kFew || left <= kRound) break;
+      if (left <= kRound) break;
       h += kRound;
       row = IndexRow::Packed::Load(Advanced(q, Min(h, end - 1), p.q.strides[1]), covered);
     }
@@ -93,22 +78,46 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
   }
 };
 
-// For few heads: one warp for each. It gives the same bits.
-template <PageFormat kFormat>
+// The two ways to spread index rows over a warp. They give the same bits.
+struct QuadLayout {
+  using Rotation = QuadRotation;
+  static constexpr int kLanes = kWarpLanes;
+  ATTNPREP_DEVICE static uint2 Load(const std::byte* row) {
+    return row ? Quad::LoadBf16(row) : uint2{};
+  }
+};
+struct IndexRowLayout {
+  using Rotation = IndexRotation;
+  static constexpr int kLanes = IndexRow::kLanes;
+  ATTNPREP_DEVICE static IndexRow::Packed Load(const std::byte* row) {
+    return IndexRow::Packed::Load(row, row);
+  }
+};
+
+// For few heads: one round for each warp, with every address worked out before the wait.
+template <typename Layout, PageFormat kUsualFormat, int kBlockSize = kBlockThreads>
 struct FewIndexQueriesTask : QueryTask<IndexQuery> {
-  static constexpr int kThreads = 2 * kBlockThreads;
+  static constexpr int kThreads = kBlockSize;
+  static constexpr int kHeads = kWarpLanes / Layout::kLanes;
   static constexpr bool kWorksAhead = true;
   static constexpr bool kAwaitsItself = true;
 
+  FewIndexQueriesTask() = default;
   explicit FewIndexQueriesTask(const Params& params)
-      : QueryTask(params, params.heads, 1, kThreads) {}
+      : QueryTask(params, params.heads, kHeads, kThreads) {}
 
-  ATTNPREP_HD void Describe(Form& form) { DescribeIndexQuery(p, kFormat, form); }
+  ATTNPREP_HD void Describe(Form& form) {
+    DescribeIndexQuery(p, kUsualFormat, form);
+    groups.Describe(kHeads, form);
+  }
 
-  ATTNPREP_DEVICE void Run(const EagerContext& context, uint32_t block) const {
+  template <typename In>
+  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
     const HeadGroups::Group group = groups.Of(block);
-    const int32_t t = group.token, head = group.first_head;
+    const int32_t t = group.token, head = group.first_head + Lane() / Layout::kLanes;
     if (t >= p.tokens) return;
+    const bool live = kHeads == 1 || head < p.heads,
+               reporter = live & (Lane() % Layout::kLanes == 0);
     struct Plan {
       const std::byte* q;  // Null for zeros.
       const std::byte* weight;
@@ -119,27 +128,39 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
     const auto make_plan = [&](const auto& in) {
       const int64_t position = p.positions.Or(t, 0, in);
       const bool covered = p.rope.Covers(position);
-      in.CountIf(!covered & (head == 0) & (Lane() == 0), Fault::kPosition);
-      Plan plan = {covered ? p.q.At(t, head) : nullptr,
-                   p.weights.At(t) + head * (p.bf16_weights ? 2 : 4),
-                   QuadRotation(p.rotation, p.rope).AnglesAt(position), p.Destination(t, head),
-                   p.weights_out.At<float>(t) + head};
+      in.CountIf(!covered & (head == 0) & reporter, Fault::kPosition);
+      Plan plan = {covered & live ? p.q.At(t, head) : nullptr,
+                   p.weights.At(t) + (live ? head : 0) * (p.bf16_weights ? 2 : 4),
+                   typename Layout::Rotation(p.rotation, p.rope).AnglesAt(position),
+                   p.Destination(t, head), p.weights_out.At<float>(t) + head};
       in.Ready(plan.q, plan.weight, plan.angles, plan.to.values, plan.weight_out);
-      if (kFormat == PageFormat::kIndexMxfp4) in.Ready(plan.to.scales);
+      if (kUsualFormat == PageFormat::kIndexMxfp4) in.Ready(plan.to.scales);
       return plan;
     };
     const auto load = [&](const Plan& plan) {
-      const uint2 packed = plan.q ? Quad::LoadBf16(plan.q) : uint2{};
-      return std::tuple(packed, Loaded1({plan.weight, p.bf16_weights}, 0),
-                        QuadRotation(p.rotation, p.rope).Load(plan.angles));
+      const auto packed = Layout::Load(plan.q);
+      const Loaded1 weight({plan.weight, p.bf16_weights}, 0);
+      return std::tuple(packed, weight,
+                        typename Layout::Rotation(p.rotation, p.rope).Load(plan.angles));
     };
     const auto [plan, loaded] = PlanAndLoad<1, 1>(context, make_plan, load);
     const auto& [packed, loaded_weight, rotation] = loaded;
     const float weight = plan.q ? loaded_weight.Get(p.bf16_weights) : 0;
-    const Quantized result =
-        StoreIndex(rotation.Apply(Quad::Unpack(packed)).Pack(), p.encoding, plan.to, true);
-    if (Lane() == 0) Write(plan.weight_out, p.Scaled(weight, result.scale));
-    context.CountIf(!(result.finite & IsFinite(weight)) & (Lane() == 0), Fault::kNonFinite);
+    const Quantized result = StoreIndex(rotation.Apply(packed), p.encoding, plan.to, live);
+    if (reporter) Write(plan.weight_out, p.Scaled(weight, result.scale));
+    context.CountIf(!(result.finite & IsFinite(weight)) & reporter, Fault::kNonFinite);
+  }
+};
+
+// V4's FP8 query with the Hadamard rotation has the longest chain of instructions, and so gains
+// from a form of its own.
+struct FewRotatedIndexQueriesTask : FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8> {
+  using FewIndexQueriesTask::FewIndexQueriesTask;
+
+  ATTNPREP_HD void Describe(Form& form) {
+    FewIndexQueriesTask::Describe(form);
+    form.Is(p.rotation, Rotation::kLastAdjacent);
+    form.Is(p.encoding.hadamard, true);
   }
 };
 

@@ -37,7 +37,8 @@ template <typename P>
 struct Task {
   using Params = P;
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kRegisters = 64;  // At most, for each thread.
+  static constexpr int kRegisters = 64;      // At most, for each thread.
+  static constexpr int kUsualRegisters = 0;  // The same for the usual form, if it differs.
 
   // Whether Run calls AwaitEarlierKernels, after working out its addresses.
   static constexpr bool kAwaitsItself = false;

@@ -10,16 +10,11 @@
 
 namespace attnprep::kernels::cuda {
 
+// Also for data that is read once: with the evict-first hint, a long stream is 3 to 6% slower.
 template <typename T>
 ATTNPREP_DEVICE T Read(const void* from) {
   __builtin_assume(__isGlobal(from));
   return *static_cast<const T*>(from);
-}
-
-// For data that is read once, so that it does not displace tables and weights.
-template <typename T>
-ATTNPREP_DEVICE T ReadOnce(const void* from) {
-  return __ldcs(static_cast<const T*>(from));
 }
 
 template <typename T>
@@ -41,12 +36,6 @@ ATTNPREP_DEVICE void Write(void* to, uint4 v) {
 // One predicated instruction each, where the compiler would branch around the address too.
 ATTNPREP_DEVICE int32_t ReadOr(bool condition, const int32_t* from, int32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.s32 %0, [%1]; }"
-               : "+r"(value)
-               : "l"(from), "r"(int{condition}));
-  return value;
-}
-ATTNPREP_DEVICE int32_t ReadOnceOr(bool condition, const int32_t* from, int32_t value) {
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.cs.s32 %0, [%1]; }"
                : "+r"(value)
                : "l"(from), "r"(int{condition}));
   return value;

@@ -9,10 +9,11 @@
 
 namespace attnprep::kernels::cuda {
 
+template <bool kFew>
 struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   static constexpr int kRegisters = 80;
   static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = true;
+  static constexpr bool kWorksAhead = kFew;
   static constexpr int kMembers = 4;
 
   Workers emitters;
@@ -30,6 +31,7 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   ATTNPREP_HD void Describe(Form& form) {
     DescribeGroups(p.groups, kMembers, false, form);
     form.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
+    if (!kFew) return;
     emitters.OneTokenEach(form);
     savers.OneTokenEach(form);
   }
@@ -45,6 +47,7 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
     const int32_t worker = GridWarp(block);
     if (worker < emitters.count()) {
+      if (emitters.ManyTokensEach()) PrefetchRun(worker, p.groups);
       return emitters.ForEach(
           worker, [&](int32_t t) { return p.groups.Emits(p.groups.At(t)); },
           [&](int32_t t) { Emit(t, context); });
@@ -86,9 +89,10 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     return plan;
   }
 
+  template <bool kAllFresh>
   ATTNPREP_DEVICE Quad Pool(int32_t t, const Plan& plan) const {
     const auto load = [](const float* row) { return Quad::Of(Read<float4>(row + Quad::Column())); };
-    const uint32_t fresh = __ballot_sync(kAllLanes, plan.fresh);
+    const uint32_t fresh = kAllFresh ? kAllLanes : __ballot_sync(kAllLanes, plan.fresh);
     const KeyNorm norm(p.norm);
     Input inputs[kMembers] = {};
     Quad keys[kMembers] = {}, gates[kMembers];
@@ -96,7 +100,7 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     for (int j = 0; j < kMembers; ++j) {
       gates[j] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
       if (fresh >> j & 1) inputs[j] = Load(t - (kMembers - 1) + j);
-      if (const float* saved = FromLane(plan.saved, j)) {
+      if (const float* saved = kAllFresh ? nullptr : FromLane(plan.saved, j)) {
         keys[j] = load(saved);
         gates[j] = load(saved + kIndexWidth);
       }
@@ -122,7 +126,13 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   ATTNPREP_DEVICE void Emit(int32_t t, const In& context) const {
     const auto [plan, pooled] = PlanAndLoad<kMembers, 2>(
         context, [&](const auto& in) { return PlanFor(t, in); },
-        [&](const Plan& planned) { return planned.to.values ? Pool(t, planned) : Quad{}; });
+        [&](const Plan& planned) {
+          if (!planned.to.values) return Quad{};
+          // Nearly all of a prefill's pools lie within the step. Without branches their loads
+          // overlap.
+          const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, planned.fresh);
+          return all_fresh ? Pool<true>(t, planned) : Pool<false>(t, planned);
+        });
     if (!plan.to.values) return;
     const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, plan.to, true).finite;
     context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);

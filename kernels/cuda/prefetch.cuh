@@ -26,6 +26,8 @@ ATTNPREP_DEVICE int32_t PeekSlot(const BlockTable& table, int32_t request, int64
 // The whole warp calls these.
 ATTNPREP_DEVICE void PrefetchLines(const void* from, int32_t bytes) {
   constexpr int kLine = 128;
+
+#pragma unroll 1
   for (int32_t at = Lane() * kLine; at < bytes; at += kWarpLanes * kLine)
     Prefetch(static_cast<const std::byte*>(from) + at);
 }
@@ -34,6 +36,16 @@ ATTNPREP_DEVICE void PrefetchFloats(const Floats& floats, int32_t count) {
 }
 ATTNPREP_DEVICE void PrefetchAngles(const RopeTable& rope, int64_t position) {
   if (rope.Covers(position)) PrefetchFloats(rope.At(position), kRopeWidth);
+}
+
+// Many tokens have no scouts. Instead the first of a launch's workers each bring a run of every
+// per-token vector into L2 before the wait, for themselves and for all later ones.
+template <typename... T>
+ATTNPREP_DEVICE void PrefetchRun(uint32_t worker, const Vector<T>&... vectors) {
+  constexpr uint32_t kRun = 16, kStep = 4;  // A sector holds kStep of the widest elements.
+  const uint32_t t = worker * kRun + Lane() * kStep;
+  if (Lane() >= kRun / kStep) return;
+  ((t < vectors.size ? Prefetch(&vectors[t]) : void()), ...);
 }
 
 template <typename... T>

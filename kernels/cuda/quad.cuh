@@ -15,7 +15,7 @@ struct Quad {
   ATTNPREP_DEVICE static int Column() { return Lane() % 4 * 8 + (Lane() & 4) + Lane() / 8 * 32; }
 
   ATTNPREP_DEVICE static uint2 LoadBf16(const std::byte* row) {
-    return ReadOnce<uint2>(row + 2 * Column());
+    return Read<uint2>(row + 2 * Column());
   }
   ATTNPREP_DEVICE static Quad Of(float4 values) { return {values.x, values.y, values.z, values.w}; }
   ATTNPREP_DEVICE static Quad Of(float2 low, float2 high) { return {low.x, low.y, high.x, high.y}; }
@@ -113,6 +113,8 @@ class QuadRotation {
                   first ? -sin.v[i] : sin.v[i]);
     });
   }
+
+  ATTNPREP_DEVICE uint2 Apply(uint2 bf16) const { return Apply(Quad::Unpack(bf16)).Pack(); }
 
  private:
   static constexpr int kPairs = kRopeWidth / 2;

@@ -36,7 +36,7 @@ struct Row {
     // Zeros unless `live`.
     ATTNPREP_DEVICE static Packed Load(const std::byte* from, bool live = true) {
       if (!live) return {};
-      return {{ReadOnce<uint4>(from + 2 * Column(0)), ReadOnce<uint4>(from + 2 * Column(1))}};
+      return {{Read<uint4>(from + 2 * Column(0)), Read<uint4>(from + 2 * Column(1))}};
     }
     ATTNPREP_DEVICE void Store(std::byte* to) const {
       Write(to + 2 * Column(0), halves[0]);
@@ -115,7 +115,8 @@ struct Row {
 
   // This thread's angles, for adjacent pairs. It waits for them, so load them last.
   ATTNPREP_DEVICE static Angles LoadAngles(const RopeTable& table, int64_t position) {
-    return Angles::Load(table, position, Place() % kRopeLanes * (kChunk / 2));
+    return Angles::Load(table.At(position), Place() % kRopeLanes * (kChunk / 2),
+                        table.data && table.Covers(position));
   }
   ATTNPREP_DEVICE void RotateTail(const Angles& angles) {
     if (InTail()) halves[1].Rotate(angles);
@@ -175,28 +176,38 @@ ATTNPREP_DEVICE IndexRow::Packed Hadamard(const IndexRow::Packed& packed) {
 // Any of the rotations of an index row. A half of the row is exactly the 64 values that turn.
 class IndexRotation {
  public:
-  ATTNPREP_DEVICE IndexRotation(Rotation rotation, const RopeTable& table, int64_t position)
-      : rotation_(rotation) {
-    if (rotation != Rotation::kFirstSplit) {
-      angles_[0] = IndexRow::LoadAngles(table, position);
-      return;
-    }
-    const int first_pair = IndexRow::Place() % kPartner * kChunk;
-    angles_[0] = Angles::Load(table, position, first_pair);
-    angles_[1] = Angles::Load(table, position, first_pair + 4);
+  ATTNPREP_DEVICE IndexRotation(Rotation rotation, const RopeTable& table)
+      : table_(table), rotation_(rotation) {}
+
+  // Where this lane's angles are. Null without a table or outside it.
+  ATTNPREP_DEVICE const std::byte* AnglesAt(int64_t position) const {
+    const int pair =
+        split() ? IndexRow::Place() % kPartner * kChunk : IndexRow::Place() * (kChunk / 2);
+    const bool turns = (table_.data != nullptr) & table_.Covers(position);
+    return turns ? table_.At(position).data + pair * (table_.bf16 ? 2 : 4) : nullptr;
   }
 
-  ATTNPREP_DEVICE void Apply(IndexRow::Packed& row) const {
+  // It waits for the angles, so call it last.
+  ATTNPREP_DEVICE IndexRotation Load(const std::byte* at) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      angles_[i] = Angles::Load({at, table_.bf16}, 4 * i, (at != nullptr) & (split() | (i == 0)));
+    return *this;
+  }
+
+  ATTNPREP_DEVICE IndexRow::Packed Apply(IndexRow::Packed row) const {
     if (rotation_ == Rotation::kLastAdjacent) {
       row.halves[1] = Adjacent(row.halves[1]);
     } else if (rotation_ != Rotation::kNone) {
-      row.halves[0] =
-          rotation_ == Rotation::kFirstSplit ? Split(row.halves[0]) : Adjacent(row.halves[0]);
+      row.halves[0] = split() ? Split(row.halves[0]) : Adjacent(row.halves[0]);
     }
+    return row;
   }
 
  private:
   static constexpr int kPartner = kRopeWidth / 2 / kChunk;  // Lanes between a split pair.
+
+  ATTNPREP_DEVICE bool split() const { return rotation_ == Rotation::kFirstSplit; }
 
   ATTNPREP_DEVICE uint4 Adjacent(uint4 packed) const {
     Chunk chunk = Chunk::Unpack(packed);
@@ -220,6 +231,7 @@ class IndexRotation {
     return chunk.Pack();
   }
 
+  RopeTable table_;
   Rotation rotation_;
   Angles angles_[2] = {};
 };

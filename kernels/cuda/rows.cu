@@ -9,6 +9,17 @@ namespace {
 // Up to this many heads in all, each can have a warp and that warp a scheduler.
 constexpr int64_t kFewHeads = 512;
 
+// Empty unless the settings are the usual ones for this format.
+template <PageFormat kFormat>
+std::optional<cudaError_t> LaunchIfUsualFor(const IndexQuery& p, const Destination& to) {
+  const int64_t heads = int64_t{p.tokens} * p.heads;
+  if (heads <= kFewHeads)
+    return LaunchIfUsual(to, FewIndexQueriesTask<QuadLayout, kFormat, 2 * kBlockThreads>(p));
+  if (heads > 32 * kFewHeads) return LaunchIfUsual(to, IndexQueryTask<kFormat>(p));
+  if (const auto error = LaunchIfUsual(to, FewRotatedIndexQueriesTask(p))) return error;
+  return LaunchIfUsual(to, FewIndexQueriesTask<IndexRowLayout, kFormat>(p));
+}
+
 }  // namespace
 
 cudaError_t Launch(const QNormRopeKvInsert& p, const Destination& to) {
@@ -30,16 +41,9 @@ cudaError_t Launch(const PackQuery& p, const Destination& to) {
 }
 
 cudaError_t Launch(const IndexQuery& p, const Destination& to) {
-  const int64_t heads = int64_t{p.tokens} * p.heads;
-  if (heads <= kFewHeads) {
-    if (const auto error = LaunchIfUsual(to, FewIndexQueriesTask<PageFormat::kIndexFp8>(p)))
-      return *error;
-    if (const auto error = LaunchIfUsual(to, FewIndexQueriesTask<PageFormat::kIndexMxfp4>(p)))
-      return *error;
-  } else if (heads <= 8 * kFewHeads) {
-    if (const auto error = LaunchIfUsual(to, IndexQueryTask<true>(p))) return *error;
-  }
-  return LaunchUsualOrNot(to, IndexQueryTask<false>(p));
+  if (const auto error = LaunchIfUsualFor<PageFormat::kIndexFp8>(p, to)) return *error;
+  if (const auto error = LaunchIfUsualFor<PageFormat::kIndexMxfp4>(p, to)) return *error;
+  return LaunchTasks(to, IndexQueryTask<PageFormat::kIndexFp8>(p));
 }
 
 cudaError_t Launch(const IndexKeyInsert& p, const Destination& to) {

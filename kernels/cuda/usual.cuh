@@ -63,6 +63,7 @@ class Form {
 
 template <typename T>
 struct Usual : T {
+  static constexpr int kRegisters = T::kUsualRegisters ? T::kUsualRegisters : T::kRegisters;
   static constexpr bool kStartsNextEarly = T::kWorksAhead;
 
   // A fused launch may lack some of its tasks.

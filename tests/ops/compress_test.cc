@@ -240,6 +240,29 @@ TEST_P(CompressTest, SavedRowsGiveTheSameBytesForAnyChunking) {
   }
 }
 
+// On the GPU a step with more than 24 groups has a kernel of its own.
+TEST_P(CompressTest, ALargeMixedStepOfRatio128GivesTheBytesOfSmallOnes) {
+  const int sequences = GetParam() == "cuda" ? 65 : 2;
+  Sandbox box(GetParam(), 1, {.usual = true}), other(GetParam(), 1, {.usual = true});
+  Compressor large(box, Kind::kRows128, sequences, 256),
+      small(other, Kind::kRows128, sequences, 256);
+  // Each sequence ends a group with saved members and leaves one open. The first ends are evenly
+  // spaced, so that some clusters pool several groups.
+  std::vector<Compressor::Run> before, step, after, whole;
+  for (int s = 0; s < sequences; ++s) {
+    const int first = s < 40 ? 50 : 10 + s, count = s < 40 ? 117 : 128;
+    before.push_back({s, 0, first});
+    step.push_back({s, first, count});
+    after.push_back({s, first + count, 256 - first - count});
+    whole.push_back({s, 0, 256});
+    if (whole.size() == 11 || s == sequences - 1) small.Step(std::exchange(whole, {}));
+  }
+  for (const auto& runs : {before, step, after}) large.Step(runs);
+  for (int s = 0; s < sequences; ++s) EXPECT_EQ(large.Rows(s), small.Rows(s)) << "sequence " << s;
+  large.ExpectFormula(sequences - 1);
+  EXPECT_EQ(box.faults(), Faults{});
+}
+
 TEST_P(CompressTest, ADecodeBatchCanEndAllItsGroupsAtOnce) {
   for (const Kind kind : kKinds) {
     Sandbox box(GetParam());

@@ -287,6 +287,66 @@ TEST_P(IndexMapsTest, GarbageIsDroppedAndCountedAndTheRestKeepsItsOrder) {
   EXPECT_EQ(box.faults(), (Faults{{"index", 3}}));
 }
 
+// The GPU maps many rows a quicker way, up to the first entry that has no slot.
+TEST_P(IndexMapsTest, OneBadEntryAnywhereInOneOfManyRowsIsDropped) {
+  const int tokens = GetParam() == "cuda" ? 1030 : 6, top_k = 644;
+  for (const bool in_place : {false, true}) {
+    Sandbox box(GetParam());
+    Ints indices = box.Draw(tokens * top_k, 0, 7);
+    Rows want;
+    for (int t = 0; t < tokens; ++t) {
+      // None, on the page that does not exist, or past the table.
+      indices[t * top_k + t * 5 % top_k] = Ints{-1, 8, 12}[t % 3];
+      Ints row(top_k);
+      std::transform(&indices[t * top_k], &indices[t * top_k] + top_k, row.begin(), [](int64_t i) {
+        return i < 0 || i > 7 ? -1 : i < 4 ? 36 + i : 4 + i;
+      });
+      want.Add(row, top_k);
+    }
+    const v1::Tensor in = box.Integers(kInt32, indices, {tokens, top_k});
+    const v1::Tensor out =
+        in_place ? in : box.Integers(kInt32, Ints(indices.size()), {tokens, top_k});
+    const Outputs result =
+        box.Run("global_topk", {{"indices", in},
+                                {"slots_out", out},
+                                {"token_to_request", box.Integers(kInt32, Ints(tokens))},
+                                {"block_table.table", box.Integers(kInt32, {9, 2, 10}, {1, 3})},
+                                {"view", box.AddView(PAGE_FORMAT_KV584, 4, 10)}});
+    EXPECT_EQ(box.Integers(out), want.entries);
+    EXPECT_EQ(box.Integers(result.at("lengths_out")), want.lengths);
+    EXPECT_EQ(box.faults(), (Faults{{"page", (tokens + 1) / 3}, {"index", tokens / 3}}));
+  }
+}
+
+TEST_P(IndexMapsTest, ABadPageInManyRunsOfRowsIsDropped) {
+  const int tokens = GetParam() == "cuda" ? 1030 : 6, width = 600, bad_page = 140;
+  Sandbox box(GetParam());
+  Ints table = box.Draw(width / 2, 0, 9), positions(tokens);
+  table[bad_page] = 10;
+  Rows want;
+  uint64_t dropped = 0;
+  for (int t = 0; t < tokens; ++t) {
+    const int rows = t * 101 % (width + 1);
+    positions[t] = 4 * rows;
+    Ints row(rows);
+    for (int j = 0; j < rows; ++j) row[j] = j / 2 == bad_page ? -1 : 2 * table[j / 2] + j % 2;
+    dropped += std::ranges::count(row, -1);
+    want.Add(row, width);
+  }
+  const v1::Tensor out = box.Integers(kInt32, Ints(tokens * width), {tokens, width});
+  const Outputs result = box.Run(
+      "compressed_indices", {{"positions", box.Integers(kInt64, positions)},
+                             {"slots_out", out},
+                             {"token_to_request", box.Integers(kInt32, Ints(tokens))},
+                             {"block_table.table", box.Integers(kInt32, table, {1, width / 2})},
+                             {"view", box.AddView(PAGE_FORMAT_KV584, 2, 10)},
+                             {"ratio", 4},
+                             {"width", width}});
+  EXPECT_EQ(box.Integers(out), want.entries);
+  EXPECT_EQ(box.Integers(result.at("lengths_out")), want.lengths);
+  EXPECT_EQ(box.faults(), (Faults{{"page", dropped}}));
+}
+
 TEST_P(IndexMapsTest, ARequestOrPageBeyondTheTableOrViewIsCounted) {
   Sandbox box(GetParam());
   Outputs out = TopKOf(box, {0, 4, 0, 4}, {0, 1}, {}, {10, 2});

@@ -243,7 +243,67 @@ TEST_P(RowsTest, MlaInsertWithNorm) {
   RunScenario([](Sandbox& box) { MlaInsert(box, true); }, kRounding);
 }
 TEST_P(RowsTest, PackQuery) { RunScenario(PackQuery, kExact, 12); }
+TEST_P(RowsTest, PackingKeepsTheBitsOfNansAndCountsEachOfTheirRowsOnce) {
+  Sandbox box(GetParam());
+  const v1::Tensor nope = box.Floats(kBf16, {1, 4, 512}, box.Normals(4 * 512)),
+                   rope = box.Floats(kBf16, {1, 4, 64}, box.Normals(4 * 64));
+  const auto spoil = [&](const v1::Tensor& tensor, int value) {
+    std::ranges::copy(Bytes{0xA5, 0xFF}, &box.Memory(tensor.region())[tensor.offset() + 2 * value]);
+  };
+  spoil(nope, 0);
+  spoil(rope, 63);
+  spoil(nope, 512 + 511);
+  spoil(rope, 3 * 64 + 1);
+  const Bytes out =
+      box.Raw(box.Run("pack_query", {{"q_nope", nope}, {"q_rope", rope}}).at("q_out"));
+  Bytes want;
+  for (int head = 0; head < 4; ++head) {
+    std::copy_n(box.Raw(nope).begin() + head * 1024, 1024, std::back_inserter(want));
+    std::copy_n(box.Raw(rope).begin() + head * 128, 128, std::back_inserter(want));
+  }
+  EXPECT_EQ(out, want);
+  EXPECT_EQ(box.faults(), (Faults{{"non_finite", 3}}));
+}
 TEST_P(RowsTest, IndexQuery) { RunScenario(IndexQuery, kExact, 16); }
+// The GPU has kernels for few, some and many heads, and for each format.
+TEST_P(RowsTest, AnIndexQueryHasTheSameBytesInABatchOfAnySize) {
+  constexpr int kHeads = 31, kFew = 3;
+  const int many = GetParam() == "cuda" ? 550 : 5;
+  for (const auto format : {PAGE_FORMAT_INDEX_FP8, PAGE_FORMAT_INDEX_MXFP4}) {
+    for (int choice = 0; choice < 8; ++choice) {
+      const int hadamard = choice % 2, rotation = choice / 2;
+      SCOPED_TRACE(
+          absl::StrCat("format ", format, ", hadamard ", hadamard, ", rotation ", rotation));
+      Sandbox box(GetParam());
+      const Reals q = box.Normals(many * kHeads * 128), weights = box.Normals(many * kHeads);
+      const Ints positions = box.Draw(many, 0, 49);
+      const v1::Tensor table = box.RopeTable(50);
+      const v1::ViewRef view = box.AddView(format, 1, 1, absl::StrCat("hadamard: ", hadamard));
+      const auto first_tokens = [&](int tokens) {
+        Settings settings = {
+            {"q", box.Floats(kBf16, {tokens, kHeads, 128}, Slice(q, 0, tokens * kHeads * 128))},
+            {"weights", box.Floats(kBf16, {tokens, kHeads}, Slice(weights, 0, tokens * kHeads))},
+            {"view", view},
+            {"rotation", rotation}};
+        if (rotation != v1::ROTATION_UNSPECIFIED) {
+          settings.emplace_back("rope_table", table);
+          settings.emplace_back(
+              "positions", box.Integers(kInt64, {positions.begin(), positions.begin() + tokens}));
+        }
+        std::map<std::string, Bytes> results;
+        for (const auto& [name, tensor] : box.Run("index_query", settings)) {
+          Bytes& bytes = results[name] = box.Raw(tensor);
+          bytes.resize(bytes.size() / tokens * kFew);
+        }
+        return results;
+      };
+      const auto want = first_tokens(kFew);
+      ASSERT_GE(want.size(), 2);
+      EXPECT_EQ(first_tokens(std::min(40, many)), want);
+      EXPECT_EQ(first_tokens(many), want);
+    }
+  }
+}
 TEST_P(RowsTest, IndexKeyInsert) {
   RunScenario([](Sandbox& box) { IndexKeyInsert(box, false); }, kExact, 16);
 }
