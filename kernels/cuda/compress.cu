@@ -4,7 +4,6 @@
 #include "kernels/cuda/pool_index_keys.cuh"
 
 namespace attnprep::kernels::cuda {
-
 namespace {
 
 // With fewer, two SMs for each would leave too much of the GPU idle.

@@ -11,8 +11,8 @@
 
 namespace attnprep::kernels::cuda {
 
-// A team is usually a block. But the GPU deals clusters of eight blocks unevenly, so for many groups
-// a block has four teams and an SM to itself. That is not for the online form.
+// A team is usually a block. But the GPU deals clusters of eight blocks unevenly, so for many
+// groups a block has four teams and an SM to itself. That is not for the online form.
 template <bool kFew, int kBlockTeams = 1>
 struct Compress128Task : Task<Compress> {
   // With 48, as many clusters of eight fit the GPU at once as 8,192 tokens need.

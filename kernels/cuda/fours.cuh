@@ -17,7 +17,7 @@ template <bool kListed>
 class MapInFours {
   // A lane has kEach columns of each pass, and loads a list kAhead passes ahead.
   static constexpr int kEach = kListed ? 4 : 8;
-  static constexpr int kAhead = kListed ? 4 : 1;
+  static constexpr int kAhead = kListed ? 2 : 1;
   static constexpr int kPassColumns = kEach * kWarpLanes;
   using Values = Columns<kEach>;
 
@@ -66,7 +66,6 @@ class MapInFours {
   ATTNPREP_DEVICE static void Pad(int32_t* out, int32_t from, int32_t columns) {
     const int32_t odd = -from & 3;
     if (Lane() < odd) Write(out + from + Lane(), kNone);
-
 #pragma unroll 1
     for (int32_t j = from + odd + 4 * Lane(); j < columns; j += 4 * kWarpLanes)
       Write(out + j, uint4{~0u, ~0u, ~0u, ~0u});

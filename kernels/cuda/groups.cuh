@@ -44,7 +44,6 @@ class Workers {
   // Calls `work(t)` with the whole warp for the worker's tokens. It may leave out those that
   // `wanted` does not pick; a worker's only token is not asked about, which saves a round of loads.
   // So `work` must wait for earlier kernels itself.
-
   template <typename Wanted, typename Work>
   ATTNPREP_DEVICE void ForEach(int32_t worker, Wanted wanted, Work work) const {
     if (worker >= count_) return;

@@ -9,6 +9,7 @@
 
 namespace attnprep::kernels::cuda {
 
+// The usual form for few tokens has a warp for each, and works ahead.
 template <bool kFew>
 struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   static constexpr int kRegisters = 80;

@@ -26,7 +26,6 @@ ATTNPREP_DEVICE int32_t PeekSlot(const BlockTable& table, int32_t request, int64
 // The whole warp calls these.
 ATTNPREP_DEVICE void PrefetchLines(const void* from, int32_t bytes) {
   constexpr int kLine = 128;
-
 #pragma unroll 1
   for (int32_t at = Lane() * kLine; at < bytes; at += kWarpLanes * kLine)
     Prefetch(static_cast<const std::byte*>(from) + at);

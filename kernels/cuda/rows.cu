@@ -8,6 +8,8 @@ namespace {
 
 // Up to this many heads in all, each can have a warp and that warp a scheduler.
 constexpr int64_t kFewHeads = 512;
+// Beyond this many, index queries gain more from several rounds in a warp than from working ahead.
+constexpr int64_t kManyHeads = 16384;
 
 // Empty unless the settings are the usual ones for this format.
 template <PageFormat kFormat>
@@ -15,7 +17,7 @@ std::optional<cudaError_t> LaunchIfUsualFor(const IndexQuery& p, const Destinati
   const int64_t heads = int64_t{p.tokens} * p.heads;
   if (heads <= kFewHeads)
     return LaunchIfUsual(to, FewIndexQueriesTask<QuadLayout, kFormat, 2 * kBlockThreads>(p));
-  if (heads > 32 * kFewHeads) return LaunchIfUsual(to, IndexQueryTask<kFormat>(p));
+  if (heads > kManyHeads) return LaunchIfUsual(to, IndexQueryTask<kFormat>(p));
   if (const auto error = LaunchIfUsual(to, FewRotatedIndexQueriesTask(p))) return error;
   return LaunchIfUsual(to, FewIndexQueriesTask<IndexRowLayout, kFormat>(p));
 }

@@ -318,9 +318,9 @@ TEST_P(IndexMapsTest, OneBadEntryAnywhereInOneOfManyRowsIsDropped) {
   }
 }
 
-TEST_P(IndexMapsTest, ABadPageInManyRunsOfRowsIsDropped) {
-  const int tokens = GetParam() == "cuda" ? 1030 : 6, width = 600, bad_page = 140;
-  Sandbox box(GetParam());
+void ExpectABadPageDroppedFromRuns(const std::string& device, int tokens) {
+  const int width = 600, bad_page = 140;
+  Sandbox box(device);
   Ints table = box.Draw(width / 2, 0, 9), positions(tokens);
   table[bad_page] = 10;
   Rows want;
@@ -345,6 +345,11 @@ TEST_P(IndexMapsTest, ABadPageInManyRunsOfRowsIsDropped) {
   EXPECT_EQ(box.Integers(out), want.entries);
   EXPECT_EQ(box.Integers(result.at("lengths_out")), want.lengths);
   EXPECT_EQ(box.faults(), (Faults{{"page", dropped}}));
+}
+
+TEST_P(IndexMapsTest, ABadPageIsDroppedFromRunsOfRows) {
+  ExpectABadPageDroppedFromRuns(GetParam(), 6);
+  if (GetParam() == "cuda") ExpectABadPageDroppedFromRuns(GetParam(), 1030);
 }
 
 TEST_P(IndexMapsTest, ARequestOrPageBeyondTheTableOrViewIsCounted) {
