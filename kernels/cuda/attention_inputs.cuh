@@ -172,10 +172,7 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
 
 // This lane's chunk of a 64-value rotary part in bf16, rotated if there is a table.
 ATTNPREP_DEVICE uint4 Rotated(uint4 packed, const RopeTable& rope, const Angles& angles) {
-  if (!rope.data) return packed;
-  Chunk chunk = Chunk::Unpack(packed);
-  chunk.Rotate(angles);
-  return chunk.Pack();
+  return rope.data ? Rotated(packed, angles) : packed;
 }
 
 // One warp for each token.

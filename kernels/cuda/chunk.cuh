@@ -174,6 +174,13 @@ struct Chunk {
   }
 };
 
+// Turns the adjacent pairs of eight bf16 values.
+ATTNPREP_DEVICE uint4 Rotated(uint4 bf16, const Angles& angles) {
+  Chunk chunk = Chunk::Unpack(bf16);
+  chunk.Rotate(angles);
+  return chunk.Pack();
+}
+
 // Eight bf16 values over `scale` as e2m1, for which Hopper has no instruction.
 //
 // From a magnitude x to its code is the concave function min(2x, x + 2, x / 2 + 4), rounded to an

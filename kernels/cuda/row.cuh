@@ -197,9 +197,9 @@ class IndexRotation {
 
   ATTNPREP_DEVICE IndexRow::Packed Apply(IndexRow::Packed row) const {
     if (rotation_ == Rotation::kLastAdjacent) {
-      row.halves[1] = Adjacent(row.halves[1]);
+      row.halves[1] = Rotated(row.halves[1], angles_[0]);
     } else if (rotation_ != Rotation::kNone) {
-      row.halves[0] = split() ? Split(row.halves[0]) : Adjacent(row.halves[0]);
+      row.halves[0] = split() ? Split(row.halves[0]) : Rotated(row.halves[0], angles_[0]);
     }
     return row;
   }
@@ -208,12 +208,6 @@ class IndexRotation {
   static constexpr int kPartner = kRopeWidth / 2 / kChunk;  // Lanes between a split pair.
 
   ATTNPREP_DEVICE bool split() const { return rotation_ == Rotation::kFirstSplit; }
-
-  ATTNPREP_DEVICE uint4 Adjacent(uint4 packed) const {
-    Chunk chunk = Chunk::Unpack(packed);
-    chunk.Rotate(angles_[0]);
-    return chunk.Pack();
-  }
 
   ATTNPREP_DEVICE uint4 Split(uint4 packed) const {
     // The lane with a pair's first value gets the second one negated.
