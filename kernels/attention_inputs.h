@@ -27,7 +27,19 @@ struct QNormRopeKvInsert {
   ATTNPREP_HD bool fp8() const { return pages.encoding.format == PageFormat::kFp8; }
 };
 
+// out = x / rms(x) * weight.
+struct RmsNorm {
+  static constexpr int kMaxWidth = 2048;
+
+  int32_t tokens;
+  int32_t width;
+  Rows x;
+  Norm norm;
+  Rows out;
+};
+
 struct MlaInsert {
+  int32_t tokens;  // Those with slots, or all if there is an output.
   Rows latent;
   Rows k_rope;  // May be absent.
   Int64s slots;
@@ -36,6 +48,17 @@ struct MlaInsert {
   Norm norm;
   float kv_scale;
   Pages pages;
+  Rows latent_out;  // May be absent.
+  Rows k_rope_out;  // Likewise.
+};
+
+struct RotateQuery {
+  int32_t tokens;
+  int32_t heads;
+  Rows q;
+  Rows q_out;
+  Int64s positions;
+  RopeTable rope;
 };
 
 struct PackQuery {
@@ -43,7 +66,9 @@ struct PackQuery {
   int32_t heads;
   int32_t padded_heads;
   bool fp8;
-  bool rope_out;  // The output has a rotary part, which is zeros without q_rope.
+  bool rope_out;    // The output has a rotary part, which is zeros without q_rope.
+  bool round_once;  // Only with FP8. It divides by `scale`, where others multiply by `gain`.
+  float scale;
   float gain;
   Rows q_nope;
   Rows q_rope;

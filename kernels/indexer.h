@@ -43,6 +43,13 @@ struct IndexKeyInsert {
   Pages pages;
 };
 
+// Every index becomes -1.
+struct ClearIndices {
+  int32_t tokens;
+  int32_t columns;
+  Rows out;
+};
+
 }  // namespace attnprep::kernels
 
 #endif  // ATTNPREP_KERNELS_INDEXER_H_

@@ -18,9 +18,10 @@
 namespace attnprep::kernels {
 
 // Never empty of work: an operation on an empty batch makes no Op.
-using Op = std::variant<QNormRopeKvInsert, MlaInsert, PackQuery, IndexQuery, IndexKeyInsert,
-                        Compress, PoolIndexKeys, IndexMap, CompressedSlots, MaskEmptyRows, GatherKv,
-                        GatherIndexKeys, MoveRows, BuildRopeTable, BeginStep, EndStep, PackPages>;
+using Op = std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
+                        IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap,
+                        CompressedSlots, MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows,
+                        BuildRopeTable, BeginStep, EndStep, PackPages>;
 
 struct OpList {
   // Groups run in order. The operations of one group may run in any order, or at once.

@@ -72,6 +72,7 @@ struct Encoding {
   PageFormat format = PageFormat::kKv584;
   ScaleRule rule = ScaleRule::kPow2Amax;
   bool hadamard = false;
+  bool round_once = false;  // Norms and rotations before it do not round to bf16.
 };
 
 // `values` is null for no row.

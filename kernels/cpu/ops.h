@@ -7,10 +7,13 @@
 namespace attnprep::kernels::cpu {
 
 void Run(const QNormRopeKvInsert& p, const Context& context);
+void Run(const RmsNorm& p, const Context& context);
 void Run(const MlaInsert& p, const Context& context);
+void Run(const RotateQuery& p, const Context& context);
 void Run(const PackQuery& p, const Context& context);
 void Run(const IndexQuery& p, const Context& context);
 void Run(const IndexKeyInsert& p, const Context& context);
+void Run(const ClearIndices& p, const Context& context);
 void Run(const Compress& p, const Context& context);
 void Run(const PoolIndexKeys& p, const Context& context);
 void Run(const IndexMap& p, const Context& context);

@@ -115,7 +115,7 @@ void Row::StoreE4m3(std::byte* to) const {
 void Row::StoreKv(const Encoding& encoding, RowAddress to, Half half) {
   if (encoding.format == PageFormat::kFp8) return StoreE4m3(to.values);
   if (encoding.format == PageFormat::kBf16) return Store(to.values, half);
-  Round(half);
+  if (!encoding.round_once) Round(half);
   if (encoding.format == PageFormat::kKv584) {
     std::memset(to.scales, 0, Kv584::kScaleBytes);
     for (int g = 0; g < Kv584::kQuantized / Kv584::kGroup; ++g) {
@@ -132,7 +132,7 @@ void Row::StoreKv(const Encoding& encoding, RowAddress to, Half half) {
 }
 
 float Row::StoreIndex(const Encoding& encoding, RowAddress to) {
-  Round();
+  if (!encoding.round_once) Round();
   if (encoding.hadamard) {
     Hadamard();
     Round();

@@ -38,10 +38,10 @@ class Row {
 
   void Store(std::byte* to, Half half = Half::kBf16) const;
   void StoreE4m3(std::byte* to) const;
-  // As a KV format. Plain FP8 takes the values as they are; the others round them to `half` first.
+  // As a KV format. Unless the encoding rounds once, all but plain FP8 round to `half` first.
   void StoreKv(const Encoding& encoding, RowAddress to, Half half = Half::kBf16);
-  // Rounds to bf16, applies the encoding's Hadamard rotation, and quantizes. `to.scales` may be
-  // null for FP8. Returns the FP8 scale, or 1.
+  // Rounds to bf16 unless the encoding rounds once, applies its Hadamard rotation, and quantizes.
+  // `to.scales` may be null for FP8. Returns the FP8 scale, or 1.
   float StoreIndex(const Encoding& encoding, RowAddress to);
 
  private:

@@ -1,4 +1,5 @@
 // The operations that treat each row on its own: queries and inserts.
+#include <algorithm>
 #include <cstring>
 
 #include "kernels/cpu/ops.h"
@@ -55,11 +56,11 @@ void InsertKv(const QNormRopeKvInsert& p, int32_t t, const Context& context) {
 }
 
 // The rotary part of a key or query of V3.2 or GLM. Zeros if `from` is null.
-Row RotaryPart(const std::byte* from, const RopeTable& rope, int64_t position) {
+Row RotaryPart(const std::byte* from, const RopeTable& rope, int64_t position, bool round_once) {
   if (!from) return Row(kRopeWidth);
   Row row = Row::Load(from, kRopeWidth);
   row.Rotate(rope, position);
-  row.Round();
+  if (!round_once) row.Round();
   return row;
 }
 
@@ -80,22 +81,49 @@ void Run(const QNormRopeKvInsert& p, const Context& context) {
   }
 }
 
+void Run(const RmsNorm& p, const Context&) {
+  for (int32_t t = 0; t < p.tokens; ++t) {
+    const Floats x = {p.x.At(t), true};
+    double squares = 0;
+    for (int i = 0; i < p.width; ++i) squares += double{x[i]} * x[i];
+    const float gain = 1 / sqrtf(static_cast<float>(squares) / p.width + p.norm.eps);
+    for (int i = 0; i < p.width; ++i)
+      p.out.At<uint16_t>(t)[i] = ToHalf(x[i] * gain * p.norm.weight[i], Half::kBf16);
+  }
+}
+
 void Run(const MlaInsert& p, const Context& context) {
-  for (int32_t t = 0; t < p.slots.size; ++t) {
-    const RowAddress to = p.pages.ForWrite(p.slots[t], context);
+  const bool round_once = p.pages.encoding.round_once;
+  for (int32_t t = 0; t < p.tokens; ++t) {
+    const RowAddress to = p.pages.ForWrite(p.slots.Or(t, -1), context);
     const int64_t position = p.positions.Or(t, 0);
-    if (!to.values || !CheckPosition(p.rope, position, context)) continue;
+    const bool stores = to.values && CheckPosition(p.rope, position, context);
     Row row = Row::Load(p.latent.At(t), kKvWidth);
     if (p.norm.weight.data) {
       row.RmsNorm(p.norm.eps, p.norm.weight);
-      row.Round();
+      if (!round_once) row.Round();
     }
-    if (p.pages.width > kKvWidth) {
-      row.Append(RotaryPart(p.k_rope.data ? p.k_rope.At(t) : nullptr, p.rope, position));
-    }
+    const bool turns = p.k_rope.data && p.rope.Covers(position);
+    const Row rotary = RotaryPart(turns ? p.k_rope.At(t) : nullptr, p.rope, position, round_once);
+    if (p.latent_out.data) row.Store(p.latent_out.At(t));
+    if (p.k_rope_out.data) rotary.Store(p.k_rope_out.At(t));
+    if (!stores) continue;
+    if (p.pages.width > kKvWidth) row.Append(rotary);
     CheckFinite(row.Finite(), context);
     if (p.pages.encoding.format == PageFormat::kFp8) row.Divide(p.kv_scale);
     row.StoreKv(p.pages.encoding, to);
+  }
+}
+
+void Run(const RotateQuery& p, const Context& context) {
+  for (int32_t t = 0; t < p.tokens; ++t) {
+    const int64_t position = p.positions[t];
+    const bool covered = CheckPosition(p.rope, position, context);
+    for (int32_t h = 0; h < p.heads; ++h) {
+      const Row row = RotaryPart(covered ? p.q.At(t, h) : nullptr, p.rope, position, false);
+      CheckFinite(row.Finite(), context);
+      row.Store(p.q_out.At(t, h));
+    }
   }
 }
 
@@ -107,12 +135,12 @@ void Run(const PackQuery& p, const Context& context) {
       const bool live = covered && h < p.heads;
       Row row = live ? Row::Load(p.q_nope.At(t, h), kKvWidth) : Row(kKvWidth);
       if (p.rope_out) {
-        row.Append(
-            RotaryPart(live && p.q_rope.data ? p.q_rope.At(t, h) : nullptr, p.rope, position));
+        row.Append(RotaryPart(live && p.q_rope.data ? p.q_rope.At(t, h) : nullptr, p.rope, position,
+                              p.round_once));
       }
       CheckFinite(row.Finite(), context);
       if (p.fp8) {
-        row.Multiply(p.gain);
+        p.round_once ? row.Divide(p.scale) : row.Multiply(p.gain);
         row.StoreE4m3(p.q_out.At(t, h));
       } else {
         row.Store(p.q_out.At(t, h));
@@ -149,12 +177,16 @@ void Run(const IndexKeyInsert& p, const Context& context) {
     Row row = Row::Load(p.k.At(t), kIndexWidth);
     if (p.norm.weight.data) {
       row.LayerNorm(p.norm);
-      row.Round();
+      if (!p.pages.encoding.round_once) row.Round();
     }
     row.Rotate(p.rope, position, p.rotation);
     row.StoreIndex(p.pages.encoding, to);
     CheckFinite(row.Finite(), context);
   }
+}
+
+void Run(const ClearIndices& p, const Context&) {
+  for (int32_t t = 0; t < p.tokens; ++t) std::fill_n(p.out.At<int32_t>(t), p.columns, kNone);
 }
 
 }  // namespace attnprep::kernels::cpu

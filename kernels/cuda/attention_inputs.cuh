@@ -1,8 +1,6 @@
-// Tasks that prepare attention's query and store its KV.
+// What the tasks for queries and inserts share, and V4's query and insert.
 #ifndef ATTNPREP_KERNELS_CUDA_ATTENTION_INPUTS_CUH_
 #define ATTNPREP_KERNELS_CUDA_ATTENTION_INPUTS_CUH_
-
-#include <tuple>
 
 #include "kernels/attention_inputs.h"
 #include "kernels/cuda/encode.cuh"
@@ -167,123 +165,6 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
     if (!p.fp8()) return row.Pack<kHalf>().Store(to);
     row.Multiply(p.q_gain);
     row.StoreE4m3(to);
-  }
-};
-
-// This lane's chunk of a 64-value rotary part in bf16, rotated if there is a table.
-ATTNPREP_DEVICE uint4 Rotated(uint4 packed, const RopeTable& rope, const Angles& angles) {
-  return rope.data ? Rotated(packed, angles) : packed;
-}
-
-// One warp for each token.
-template <bool kFew>
-struct MlaInsertTask : Task<MlaInsert> {
-  static constexpr bool kWorksAhead = kFew;
-  static constexpr bool kAwaitsItself = true;
-
-  MlaInsertTask() = default;
-  explicit MlaInsertTask(const Params& params)
-      : Task{.blocks = BlocksOfWarps(params.slots.size),
-             .scouts = ScoutsFor(params.slots.size),
-             .p = params} {}
-
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Dense(p.positions, p.slots);
-    form.Encodes(p.pages.encoding, PageFormat::kKv656);
-    form.Fp32(p.rope);
-  }
-
-  ATTNPREP_DEVICE void Scout(int32_t t) const { ScoutInsert(p, t, p.norm.weight, kKvWidth); }
-
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
-    const int32_t t = GridWarp(block);
-    if (t >= p.slots.size) return;
-    const std::byte* latent = p.latent.At(t);
-    const auto plan = [&](const auto& in) {
-      Placement placement = Placement::OfToken(p, t, in, Lane() == 0);
-      in.Ready(latent, placement.to.values, placement.position);
-      return placement;
-    };
-    const auto load = [&](const Placement& placement) {
-      const auto packed = KvRow::Packed::Load(latent);
-      const bool has_rotary = p.k_rope.data && Lane() < KvRow::kRopeLanes;
-      const uint4 rotary = has_rotary ? Read<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
-      const KvRow::Weights weight(p.norm.weight);
-      return std::tuple(packed, rotary, weight, KvRow::LoadAngles(p.rope, placement.position));
-    };
-    const auto [placement, loaded] = PlanAndLoad<1, 1>(context, plan, load);
-    const auto& [packed, packed_rotary, weight, angles] = loaded;
-    const RowAddress to = placement.to;
-    if (!to.values) return;
-    KvRow row = packed.Unpack();
-    if (p.norm.weight.data) {
-      row.RmsNorm(p.norm.eps);
-      row.Multiply(weight.Get());
-      row.Round();
-    }
-    const Chunk rotary = Chunk::Unpack(Rotated(packed_rotary, p.rope, angles));
-    StoreLatent(row, rotary, p.pages, p.kv_scale, to.values);
-    const bool finite = AllOver<kWarpLanes>(IsFinite(MaxOrNan(row.LaneAmax(), rotary.Amax())));
-    context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
-  }
-};
-
-// One warp for each two heads. Eight lanes take each head's rotary part.
-struct PackQueryTask : QueryTask<PackQuery> {
-  static constexpr bool kAwaitsItself = true;
-  static constexpr int kHeads = 2;
-
-  PackQueryTask() = default;
-  explicit PackQueryTask(const Params& params) : QueryTask(params, params.padded_heads, kHeads) {}
-
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Dense(p.positions);
-    form.Fp32(p.rope);
-  }
-
-  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    auto [t, first] = groups.Of(block);
-    if (t >= p.tokens) return;
-    AwaitEarlierKernels(t, first);
-    const int64_t position = p.positions.Or(t, 0);
-    KvRow::Packed packed[kHeads];
-#pragma unroll
-    for (int i = 0; i < kHeads; ++i)
-      packed[i] = KvRow::Packed::Load(p.q_nope.At(t, first + i), first + i < p.heads);
-    const int own = Lane() / KvRow::kRopeLanes, place = Lane() % KvRow::kRopeLanes;
-    const bool has_rotary = p.q_rope.data && own < kHeads && first + own < p.heads;
-    const uint4 packed_rotary =
-        has_rotary ? Read<uint4>(p.q_rope.At<uint4>(t, first + own) + place) : uint4{};
-    const Angles angles = KvRow::LoadAngles(p.rope, position);
-    const bool covered = p.rope.Covers(position);
-    if (!covered && first == 0 && Lane() == 0) context.Count(Fault::kPosition);
-
-    uint32_t non_finite = 0;  // A bit for each head.
-#pragma unroll
-    for (int i = 0; i < kHeads; ++i) {
-      if (first + i >= p.padded_heads) break;
-      const KvRow::Packed row = covered ? packed[i] : KvRow::Packed{};
-      Store(row.halves[0], t, first + i, KvRow::Column(0));
-      Store(row.halves[1], t, first + i, KvRow::Column(1));
-      non_finite |= !IsFinite(AmaxOfPair(LargerMagnitudes(LargestMagnitudes(row.halves[0]),
-                                                          LargestMagnitudes(row.halves[1]))))
-                    << i;
-    }
-    if (p.rope_out && own < kHeads && first + own < p.padded_heads) {
-      const uint4 rotary = has_rotary && covered ? Rotated(packed_rotary, p.rope, angles) : uint4{};
-      Store(rotary, t, first + own, kKvWidth + place * kChunk);
-      non_finite |= !IsFinite(AmaxOfPair(LargestMagnitudes(rotary))) << own;
-    }
-    non_finite = __reduce_or_sync(kAllLanes, non_finite);
-    if (non_finite != 0 && Lane() == 0) context.Count(Fault::kNonFinite, __popc(non_finite));
-  }
-
- private:
-  ATTNPREP_DEVICE void Store(uint4 chunk, int32_t t, int32_t h, int column) const {
-    std::byte* out = p.q_out.At(t, h);
-    p.fp8 ? Write(out + column, Chunk::Unpack(chunk).Times(p.gain).ToE4m3())
-          : Write(out + 2 * column, chunk);
   }
 };
 

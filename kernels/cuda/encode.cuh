@@ -37,7 +37,7 @@ ATTNPREP_DEVICE void StoreV4Kv(KvRow row, const Encoding& encoding, float fp8_ga
   row.StoreE4m3(to.values);
 }
 
-// V3.2's and GLM's formats, from values that are exact in bf16. The first lanes hold `rotary`.
+// V3.2's and GLM's formats. The first lanes hold `rotary`.
 ATTNPREP_DEVICE void StoreLatent(const KvRow& row, const Chunk& rotary, const Pages& pages,
                                  float kv_scale, std::byte* to) {
   const bool has_rotary = Lane() < KvRow::kRopeLanes && pages.width > kKvWidth;
@@ -95,13 +95,11 @@ ATTNPREP_DEVICE float2 AmaxOfHalves(const IndexRow::Packed& row) {
   return {fabsf(amax.x), fabsf(amax.y)};
 }
 
-ATTNPREP_DEVICE Quantized StoreIndexFp8(const IndexRow::Packed& packed, ScaleRule rule,
+ATTNPREP_DEVICE Quantized StoreIndexFp8(const IndexRow& row, float amax, ScaleRule rule,
                                         RowAddress to, bool live) {
-  const float2 halves = AmaxOfHalves<IndexRow::kLanes>(packed);
-  const float amax = MaxOrNan(halves.x, halves.y);
   const Scale scale = Scale::ForE4m3(rule, amax);
   if (live) {
-    packed.Unpack().Over(scale).StoreE4m3(to.values);
+    row.Over(scale).StoreE4m3(to.values);
     if (to.scales && IndexRow::Place() == 0) Write(to.scales, scale.value);
   }
   return {scale.value, IsFinite(amax)};
@@ -126,8 +124,18 @@ ATTNPREP_DEVICE Quantized StoreIndexMxfp4(const IndexRow::Packed& row, RowAddres
 ATTNPREP_DEVICE Quantized StoreIndex(IndexRow::Packed row, const Encoding& encoding, RowAddress to,
                                      bool live) {
   if (encoding.hadamard) row = Hadamard(row);
-  return encoding.format == PageFormat::kIndexFp8 ? StoreIndexFp8(row, encoding.rule, to, live)
-                                                  : StoreIndexMxfp4(row, to, live);
+  if (encoding.format != PageFormat::kIndexFp8) return StoreIndexMxfp4(row, to, live);
+  const float2 amax = AmaxOfHalves<IndexRow::kLanes>(row);
+  return StoreIndexFp8(row.Unpack(), MaxOrNan(amax.x, amax.y), encoding.rule, to, live);
+}
+
+// The same after `rotation`.
+ATTNPREP_DEVICE Quantized StoreRotated(const IndexRow::Packed& packed,
+                                       const IndexRotation& rotation, const Encoding& encoding,
+                                       RowAddress to, bool live) {
+  if (!encoding.round_once) return StoreIndex(rotation.Apply(packed), encoding, to, live);
+  const IndexRow row = rotation.Unrounded(packed);
+  return StoreIndexFp8(row, MaxOver<IndexRow::kLanes>(row.LaneAmax()), encoding.rule, to, live);
 }
 
 }  // namespace attnprep::kernels::cuda

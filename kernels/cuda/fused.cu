@@ -5,6 +5,7 @@
 #include "kernels/cuda/compress128.cuh"
 #include "kernels/cuda/compress4.cuh"
 #include "kernels/cuda/indexer.cuh"
+#include "kernels/cuda/mla.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/pool_index_keys.cuh"
 
@@ -22,6 +23,11 @@ bool Take(std::vector<const Op*>& ops, T& task) {
   task = T(std::get<typename T::Params>(**taken));
   ops.erase(taken);
   return true;
+}
+
+template <typename Params>
+bool Holds(const std::vector<const Op*>& ops) {
+  return std::ranges::any_of(ops, [](const Op* op) { return std::holds_alternative<Params>(*op); });
 }
 
 // Beyond this, separate launches are faster: each gets the occupancy that suits it.
@@ -52,6 +58,15 @@ cudaError_t LaunchFused(std::vector<const Op*>& pending, const Destination& to) 
                FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8, kCompressorThreads>,
                Insert>(pending, to);
   if (!result) result = TryFused<Compress128Task<true>, Insert>(pending, to);
+  // A layer of V3.2 or GLM in two stages, either side of the query projections; or else in one.
+  if (!result && Holds<RmsNorm>(pending)) {
+    result = TryFused<IndexKeyInsertTask<>, MlaInsertTask<true>, RmsNormTask, ClearIndicesTask>(
+        pending, to);
+  }
+  if (!result && Holds<RotateQuery>(pending)) {
+    result = TryFused<FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8>, RotateQueryTask>(
+        pending, to);
+  }
   if (!result) {
     result = TryFused<PoolIndexKeysTask<true>, IndexKeyInsertTask<>, MlaInsertTask<true>,
                       FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8>, PackQueryTask>(

@@ -14,7 +14,11 @@ namespace attnprep::kernels::cuda {
 ATTNPREP_HD void DescribeIndexQuery(IndexQuery& p, PageFormat format, Form& form) {
   form.Dense(p.positions);
   form.Encodes(p.encoding, format);
-  if (format == PageFormat::kIndexFp8) form.Is(p.scales_out.data, nullptr);
+  if (format == PageFormat::kIndexFp8) {
+    form.Is(p.scales_out.data, nullptr);
+  } else {
+    form.Is(p.encoding.round_once, false);
+  }
   form.Fp32(p.rope);
 }
 
@@ -65,7 +69,7 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
     for (int32_t h = own, left = end - first;; left -= kRound) {
       const RowAddress to = {Advanced(values, h, p.values_out.strides[1]),
                              scales ? Advanced(scales, h, p.scales_out.strides[1]) : nullptr};
-      const Quantized result = StoreIndex(rotation.Apply(row), p.encoding, to, h < end);
+      const Quantized result = StoreRotated(row, rotation, p.encoding, to, h < end);
       if (h == weighted) mine = result;
       if (left <= kRound) break;
       h += kRound;
@@ -146,7 +150,7 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
     const auto [plan, loaded] = PlanAndLoad<1, 1>(context, make_plan, load);
     const auto& [packed, loaded_weight, rotation] = loaded;
     const float weight = plan.q ? loaded_weight.Get(p.bf16_weights) : 0;
-    const Quantized result = StoreIndex(rotation.Apply(packed), p.encoding, plan.to, live);
+    const Quantized result = StoreRotated(packed, rotation, p.encoding, plan.to, live);
     if (reporter) Write(plan.weight_out, p.Scaled(weight, result.scale));
     context.CountIf(!(result.finite & IsFinite(weight)) & reporter, Fault::kNonFinite);
   }
@@ -161,6 +165,7 @@ struct FewRotatedIndexQueriesTask : FewIndexQueriesTask<IndexRowLayout, PageForm
     FewIndexQueriesTask::Describe(form);
     form.Is(p.rotation, Rotation::kLastAdjacent);
     form.Is(p.encoding.hadamard, true);
+    form.Is(p.encoding.round_once, false);
   }
 };
 
@@ -215,9 +220,27 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
     const auto [plan, loaded] = PlanAndLoad<1, 1>(context, make_plan, load);
     const auto& [packed, norm, rotation] = loaded;
     if (!plan.to.values) return;
-    const Quad row = rotation.Apply(Quad::Unpack(norm.Apply(packed)));
-    const bool finite = StoreIndex(row.Pack(), p.pages.encoding, plan.to, true).finite;
+    Quad row = norm.Unrounded(packed);
+    if (!p.pages.encoding.round_once) row = Quad::Unpack(row.Pack());
+    const bool finite = StoreRotated(row, rotation, p.pages.encoding, plan.to, true).finite;
     context.CountIf(!finite & reporter, Fault::kNonFinite);
+  }
+};
+
+// One block for each token.
+struct ClearIndicesTask : Task<ClearIndices> {
+  ClearIndicesTask() = default;
+  explicit ClearIndicesTask(const Params& params)
+      : Task{.blocks = static_cast<uint32_t>(params.tokens), .p = params} {}
+
+  ATTNPREP_HD void Describe(Form&) {}
+
+  ATTNPREP_DEVICE void Run(const Context&, uint32_t token) const {
+    int32_t* row = p.out.At<int32_t>(token);
+    const int32_t whole = p.columns / 4 * 4, thread = threadIdx.x;
+    for (int32_t column = 4 * thread; column < whole; column += 4 * kThreads)
+      Write(row + column, uint4{~0u, ~0u, ~0u, ~0u});
+    WriteIf(whole + thread < p.columns, row + whole + thread, kNone);
   }
 };
 

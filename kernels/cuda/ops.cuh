@@ -10,10 +10,13 @@
 namespace attnprep::kernels::cuda {
 
 cudaError_t Launch(const QNormRopeKvInsert& p, const Destination& to);
+cudaError_t Launch(const RmsNorm& p, const Destination& to);
 cudaError_t Launch(const MlaInsert& p, const Destination& to);
+cudaError_t Launch(const RotateQuery& p, const Destination& to);
 cudaError_t Launch(const PackQuery& p, const Destination& to);
 cudaError_t Launch(const IndexQuery& p, const Destination& to);
 cudaError_t Launch(const IndexKeyInsert& p, const Destination& to);
+cudaError_t Launch(const ClearIndices& p, const Destination& to);
 cudaError_t Launch(const Compress& p, const Destination& to);
 cudaError_t Launch(const PoolIndexKeys& p, const Destination& to);
 cudaError_t Launch(const IndexMap& p, const Destination& to);

@@ -37,6 +37,9 @@ struct Quad {
   ATTNPREP_DEVICE Quad Times(float gain) const {
     return Make([&](int i) { return v[i] * gain; });
   }
+  ATTNPREP_DEVICE float LaneAmax() const {
+    return MaxOrNan(MaxOrNan(fabsf(v[0]), fabsf(v[1])), MaxOrNan(fabsf(v[2]), fabsf(v[3])));
+  }
   ATTNPREP_DEVICE float Squares() const {
     return SumOver<kWarpLanes>(fmaf(v[1], v[1], v[0] * v[0]) + fmaf(v[3], v[3], v[2] * v[2]));
   }
@@ -51,15 +54,19 @@ class KeyNorm {
   }
 
   ATTNPREP_DEVICE uint2 Apply(uint2 key) const {
-    if (!norm_.weight.data) return key;
+    return norm_.weight.data ? Unrounded(key).Pack() : key;
+  }
+
+  ATTNPREP_DEVICE Quad Unrounded(uint2 key) const {
     const Quad x = Quad::Unpack(key);
+    if (!norm_.weight.data) return x;
     const float mean =
         SumOver<kWarpLanes>((x.v[0] + x.v[1]) + (x.v[2] + x.v[3])) * (1.0f / kIndexWidth);
     const Quad centred = Quad::Make([&](int i) { return x.v[i] - mean; });
     const Quad unit = centred.Times(InverseRms<kIndexWidth>(centred.Squares(), norm_.eps));
     const Quad weight = Quad::Of(weight_.Get(norm_.weight.bf16));
     const Quad bias = Quad::Of(bias_.Get(norm_.bias.bf16));
-    return Quad::Make([&](int i) { return fmaf(unit.v[i], weight.v[i], bias.v[i]); }).Pack();
+    return Quad::Make([&](int i) { return fmaf(unit.v[i], weight.v[i], bias.v[i]); });
   }
 
  private:
@@ -114,8 +121,6 @@ class QuadRotation {
     });
   }
 
-  ATTNPREP_DEVICE uint2 Apply(uint2 bf16) const { return Apply(Quad::Unpack(bf16)).Pack(); }
-
  private:
   static constexpr int kPairs = kRopeWidth / 2;
 
@@ -139,27 +144,44 @@ ATTNPREP_DEVICE uint2 Hadamard(uint2 packed) {
   return row.Times(kHadamardGain).Pack();
 }
 
-// As StoreIndex for an IndexRow.
+// These are as for an IndexRow.
+ATTNPREP_DEVICE Quantized StoreIndexFp8(Quad row, float amax, ScaleRule rule, RowAddress to,
+                                        bool live) {
+  const Scale scale = Scale::ForE4m3(rule, amax);
+  row = scale.power_of_two ? row.Times(scale.Inverse())
+                           : Quad::Make([&](int i) { return row.v[i] / scale.value; });
+  if (live) {
+    Write(to.values + Quad::Column(), PackE4m3(row.v[0], row.v[1]) | PackE4m3(row.v[2], row.v[3])
+                                                                         << 16);
+  }
+  if (live & (to.scales != nullptr) & (Lane() == 0)) Write(to.scales, scale.value);
+  return {scale.value, IsFinite(amax)};
+}
+
 ATTNPREP_DEVICE Quantized StoreIndex(uint2 packed, const Encoding& encoding, RowAddress to,
                                      bool live) {
   const int column = Quad::Column();
   if (encoding.hadamard) packed = Hadamard(packed);
   const float amax = AmaxOfPair(LargerMagnitudes(packed.x, packed.y));
   const float row_amax = MaxOverWarp(amax);
-  if (encoding.format == PageFormat::kIndexFp8) {
-    const Scale scale = Scale::ForE4m3(encoding.rule, row_amax);
-    Quad row = Quad::Unpack(packed);
-    row = scale.power_of_two ? row.Times(scale.Inverse())
-                             : Quad::Make([&](int i) { return row.v[i] / scale.value; });
-    if (live)
-      Write(to.values + column, PackE4m3(row.v[0], row.v[1]) | PackE4m3(row.v[2], row.v[3]) << 16);
-    if (live & (to.scales != nullptr) & (Lane() == 0)) Write(to.scales, scale.value);
-    return {scale.value, IsFinite(row_amax)};
-  }
+  if (encoding.format == PageFormat::kIndexFp8)
+    return StoreIndexFp8(Quad::Unpack(packed), row_amax, encoding.rule, to, live);
   const Scale scale = Scale::ForE2m1(MaxOver<kMxGroup / 4>(amax));
   if (live) Write<uint16_t>(to.values + column / 2, ToE2m1({packed.x, packed.y, 0, 0}, scale));
   if (live && column % kMxGroup == 0) Write(to.scales + column / kMxGroup, scale.Ue8m0());
   return {1, IsFinite(row_amax)};
+}
+
+ATTNPREP_DEVICE Quantized StoreRotated(Quad row, const QuadRotation& rotation,
+                                       const Encoding& encoding, RowAddress to, bool live) {
+  row = rotation.Apply(row);
+  if (!encoding.round_once) return StoreIndex(row.Pack(), encoding, to, live);
+  return StoreIndexFp8(row, MaxOverWarp(row.LaneAmax()), encoding.rule, to, live);
+}
+
+ATTNPREP_DEVICE Quantized StoreRotated(uint2 packed, const QuadRotation& rotation,
+                                       const Encoding& encoding, RowAddress to, bool live) {
+  return StoreRotated(Quad::Unpack(packed), rotation, encoding, to, live);
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -199,8 +199,16 @@ class IndexRotation {
     if (rotation_ == Rotation::kLastAdjacent) {
       row.halves[1] = Rotated(row.halves[1], angles_[0]);
     } else if (rotation_ != Rotation::kNone) {
-      row.halves[0] = split() ? Split(row.halves[0]) : Rotated(row.halves[0], angles_[0]);
+      row.halves[0] = split() ? Split(row.halves[0]).Pack() : Rotated(row.halves[0], angles_[0]);
     }
+    return row;
+  }
+
+  ATTNPREP_DEVICE IndexRow Unrounded(const IndexRow::Packed& packed) const {
+    IndexRow row = packed.Unpack();
+    if (rotation_ == Rotation::kLastAdjacent) row.halves[1].Rotate(angles_[0]);
+    if (rotation_ == Rotation::kFirstAdjacent) row.halves[0].Rotate(angles_[0]);
+    if (split()) row.halves[0] = Split(packed.halves[0]);
     return row;
   }
 
@@ -209,7 +217,7 @@ class IndexRotation {
 
   ATTNPREP_DEVICE bool split() const { return rotation_ == Rotation::kFirstSplit; }
 
-  ATTNPREP_DEVICE uint4 Split(uint4 packed) const {
+  ATTNPREP_DEVICE Chunk Split(uint4 packed) const {
     // The lane with a pair's first value gets the second one negated.
     const uint32_t signs = IndexRow::Place() < kPartner ? kPairSigns : 0;
     const auto swap = [&](uint32_t pair) {
@@ -222,7 +230,7 @@ class IndexRotation {
     Chunk chunk = Chunk::Unpack(packed);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) chunk.v[i] = fmaf(chunk.v[i], cos.v[i], other.v[i] * sin.v[i]);
-    return chunk.Pack();
+    return chunk;
   }
 
   RopeTable table_;

@@ -1,6 +1,7 @@
 // Launches of the operations that treat each row on its own.
 #include "kernels/cuda/attention_inputs.cuh"
 #include "kernels/cuda/indexer.cuh"
+#include "kernels/cuda/mla.cuh"
 #include "kernels/cuda/ops.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -31,8 +32,20 @@ cudaError_t Launch(const QNormRopeKvInsert& p, const Destination& to) {
   return LaunchUsualOrNot(to, QNormRopeKvInsertTask<2>(p));
 }
 
+cudaError_t Launch(const RmsNorm& p, const Destination& to) {
+  return LaunchTasks(to, RmsNormTask(p));
+}
+
+cudaError_t Launch(const RotateQuery& p, const Destination& to) {
+  return LaunchTasks(to, RotateQueryTask(p));
+}
+
+cudaError_t Launch(const ClearIndices& p, const Destination& to) {
+  return LaunchTasks(to, ClearIndicesTask(p));
+}
+
 cudaError_t Launch(const MlaInsert& p, const Destination& to) {
-  if (p.slots.size <= kFewTokens) {
+  if (p.tokens <= kFewTokens) {
     if (const auto error = LaunchIfUsual(to, MlaInsertTask<true>(p))) return *error;
   }
   return LaunchUsualOrNot(to, MlaInsertTask<false>(p));

@@ -60,6 +60,7 @@ void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
     p.pages = c.View("view", op.view(), has_kv ? Checker::kInsert : Checker::kGeometry,
                      {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
     c.Require(p.pages.width == kKvWidth, "view", "has width %d, but must have 512", p.pages.width);
+    RefuseRoundOnce(c, p.pages);
   }
   RopeIn(c, op, Given(op.rope_table()) || Given(op.positions()), tokens, p);
   if (has_q || p.kv_norm_weight.data) p.eps = Epsilon(c, op.eps());
@@ -79,6 +80,20 @@ void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
   p.half = dtype == kFp16 ? kernels::Half::kFp16 : kernels::Half::kBf16;
   c.CountTokens(*tokens);
   if (p.q_out.data || p.slots.size > 0) c.Emit(p);
+}
+
+void Check(const v1::RmsNorm& op, Checker& c) {
+  Size tokens = Size::Tokens(), width("columns", kernels::RmsNorm::kMaxWidth);
+  kernels::RmsNorm p = {};
+  p.x = c.In("x", op.x(), {kBf16}, {tokens, width}).rows();
+  c.Require(*width > 0 && *width % 8 == 0, "x", "has %d columns, but must have a multiple of 8",
+            *width);
+  p.norm = {.weight = WeightIn(c, "weight", op.weight(), *width), .eps = Epsilon(c, op.eps())};
+  p.out = c.Out("out", op.out(), {kBf16}, {tokens, width}).rows();
+  p.tokens = *tokens;
+  p.width = *width;
+  c.CountTokens(*tokens);
+  if (p.out.data) c.Emit(p);
 }
 
 void Check(const v1::MlaInsert& op, Checker& c) {
@@ -101,8 +116,30 @@ void Check(const v1::MlaInsert& op, Checker& c) {
   c.Require(rotary || !Given(op.rope_table()), "rope_table",
             "is given, but there is no k_rope to rotate");
   RopeIn(c, op, Given(op.rope_table()), tokens, p);
+  if (Given(op.latent_out())) {
+    p.latent_out = c.Out("latent_out", op.latent_out(), {kBf16}, {tokens, kKvWidth}).rows();
+  }
+  if (Given(op.k_rope_out())) {
+    c.Require(rotary, "k_rope_out", "is given, but there is no k_rope");
+    p.k_rope_out = c.Out("k_rope_out", op.k_rope_out(), {kBf16}, {tokens, kRopeWidth}).rows();
+  }
+  p.tokens = p.latent_out.data || p.k_rope_out.data ? *tokens : p.slots.size;
   c.CountTokens(*tokens);
-  if (p.slots.size > 0) c.Emit(p);
+  if (p.tokens > 0) c.Emit(p);
+}
+
+void Check(const v1::RotateQuery& op, Checker& c) {
+  Size tokens = Size::Tokens(), heads = Size::Heads();
+  kernels::RotateQuery p = {};
+  const Bound q = c.In("q_rope", op.q_rope(), {kBf16}, {tokens, heads, kRopeWidth});
+  p.q = q.rows();
+  RopeIn(c, op, true, tokens, p);
+  p.q_out = c.Out("q_out", op.q_out(), {kBf16}, {tokens, heads, kRopeWidth}, Checker::kVectors, &q)
+                .rows();
+  p.tokens = *tokens;
+  p.heads = *heads;
+  c.CountTokens(*tokens);
+  if (p.q_out.data) c.Emit(p);
 }
 
 void Check(const v1::PackQuery& op, Checker& c) {
@@ -115,7 +152,14 @@ void Check(const v1::PackQuery& op, Checker& c) {
             "is given, but there is no q_rope to rotate");
   RopeIn(c, op, Given(op.rope_table()), tokens, p);
   p.fp8 = op.has_q_scale();
-  p.gain = 1 / ScaleOr1(c, "q_scale", op.has_q_scale(), op.q_scale());
+  p.scale = ScaleOr1(c, "q_scale", op.has_q_scale(), op.q_scale());
+  p.gain = 1 / p.scale;
+  if (op.has_view()) {
+    const kernels::Pages pages =
+        c.View("view", op.view(), Checker::kGeometry,
+               {v1::PAGE_FORMAT_KV656, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
+    p.round_once = p.fp8 && pages.encoding.round_once;
+  }
   p.rope_out = rotary || op.pad_rope();
   p.padded_heads = PaddedHeads(c, op.padded_heads(), heads);
   p.q_out = c.Out("q_out", op.q_out(), {p.fp8 ? kFp8 : kBf16},

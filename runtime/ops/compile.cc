@@ -51,6 +51,12 @@ void CheckOperation(const v1::Operation& op, Checker& c) {
       return Check(op.begin_step(), c);
     case v1::Operation::kEndStep:
       return Check(op.end_step(), c);
+    case v1::Operation::kRmsNorm:
+      return Check(op.rms_norm(), c);
+    case v1::Operation::kRotateQuery:
+      return Check(op.rotate_query(), c);
+    case v1::Operation::kClearIndices:
+      return Check(op.clear_indices(), c);
     default:
       c.Require(false, "kind", "is not set, or is newer than this service");
   }

@@ -59,6 +59,7 @@ void Check(const v1::Compress& op, Checker& c) {
   p.pages = c.View("view", op.view(), Checker::kInsert,
                    {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8,
                     v1::PAGE_FORMAT_INDEX_FP8, v1::PAGE_FORMAT_INDEX_MXFP4});
+  RefuseRoundOnce(c, p.pages);
   const int width = p.pages.width, projected = overlap ? 2 * width : width;
   c.Require(width == kKvWidth || (overlap && width == kIndexWidth), "view",
             "has width %d, but must have 512, or for ratio 4 also 128", width);
@@ -82,6 +83,7 @@ void Check(const v1::PoolIndexKeys& op, Checker& c) {
   p.ape = ApeIn(c, op.ape(), kRatio, kIndexWidth);
   p.norm = LayerNormIn(c, op);
   p.pages = IndexView(c, op.view(), Checker::kInsert);
+  RefuseRoundOnce(c, p.pages);
   p.groups = GroupsIn(c, op, tokens, kRatio, false, 2 * kIndexWidth);
   if (*tokens > 0) c.Emit(p);
 }

@@ -63,6 +63,11 @@ kernels::Norm LayerNormIn(Checker& c, const Op& op) {
           WeightIn(c, "norm_bias", op.norm_bias(), kernels::kIndexWidth), Epsilon(c, op.eps())};
 }
 
+// For the operations whose formulas always round on the way.
+inline void RefuseRoundOnce(Checker& c, const kernels::Pages& pages) {
+  c.Require(!pages.encoding.round_once, "view", "has round_once, which this operation lacks");
+}
+
 // The field "view", of an index format.
 kernels::Pages IndexView(Checker& c, const v1::ViewRef& view, Checker::Use use);
 

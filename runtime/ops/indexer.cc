@@ -75,4 +75,11 @@ void Check(const v1::IndexKeyInsert& op, Checker& c) {
   if (p.slots.size > 0) c.Emit(p);
 }
 
+void Check(const v1::ClearIndices& op, Checker& c) {
+  Size tokens = Size::Tokens(), columns("columns", kMaxColumns);
+  c.Require(Given(op.indices_out()), "indices_out", "is missing");
+  const Bound out = c.Out("indices_out", op.indices_out(), {kInt32}, {tokens, columns});
+  if (out.data) c.Emit(kernels::ClearIndices{*tokens, *columns, out.rows()});
+}
+
 }  // namespace attnprep::runtime

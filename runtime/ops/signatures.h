@@ -8,10 +8,13 @@
 namespace attnprep::runtime {
 
 void Check(const v1::QNormRopeKvInsert& op, Checker& c);
+void Check(const v1::RmsNorm& op, Checker& c);
 void Check(const v1::MlaInsert& op, Checker& c);
+void Check(const v1::RotateQuery& op, Checker& c);
 void Check(const v1::PackQuery& op, Checker& c);
 void Check(const v1::IndexQuery& op, Checker& c);
 void Check(const v1::IndexKeyInsert& op, Checker& c);
+void Check(const v1::ClearIndices& op, Checker& c);
 void Check(const v1::GatherIndexKeys& op, Checker& c);
 void Check(const v1::MoveRows& op, Checker& c);
 void Check(const v1::Compress& op, Checker& c);

@@ -61,6 +61,12 @@ absl::Status CompleteEncoding(v1::View& view) {
   if (view.hadamard() && format != PageFormat::kIndexFp8 && format != PageFormat::kIndexMxfp4) {
     return Invalid("hadamard is set, but %s is not an index format", name);
   }
+  const bool latent =
+      format == PageFormat::kKv656 || format == PageFormat::kBf16 || format == PageFormat::kFp8;
+  if (view.round_once() && !latent && (format != PageFormat::kIndexFp8 || view.hadamard())) {
+    return Invalid("round_once is set, but %s%s has no such rounding", name,
+                   view.hadamard() ? " with hadamard" : "");
+  }
   if (!v1::ScaleRule_IsValid(view.scale_rule())) {
     return Invalid("scale_rule is %d, which is not a ScaleRule", view.scale_rule());
   }
@@ -149,7 +155,8 @@ kernels::Pages ToPages(const v1::View& view, std::byte* slab) {
   pages.row_stride = view.row_stride();
   pages.width = view.width();
   pages.row = RowOf(view);
-  pages.encoding = {.format = FormatOf(view), .hadamard = view.hadamard()};
+  pages.encoding = {
+      .format = FormatOf(view), .hadamard = view.hadamard(), .round_once = view.round_once()};
   if (view.scale_rule() != v1::SCALE_RULE_UNSPECIFIED) {
     pages.encoding.rule = ToScaleRule(view.scale_rule());
   }
