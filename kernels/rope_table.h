@@ -10,6 +10,7 @@ struct BuildRopeTable {
 
   int32_t positions;
   float frequencies[kPairs];
+  double amplitude;
   Rows out;
 
   // The angle is an fp32 product, as in the engines. Its cosine and sine are taken in double, so
@@ -17,8 +18,8 @@ struct BuildRopeTable {
   ATTNPREP_HD void Run(int32_t position, int pair) const {
     const double angle = static_cast<float>(position) * frequencies[pair];
     float* row = out.At<float>(position);
-    row[pair] = cos(angle);
-    row[kPairs + pair] = sin(angle);
+    row[pair] = amplitude * cos(angle);
+    row[kPairs + pair] = amplitude * sin(angle);
   }
 };
 

@@ -29,10 +29,10 @@ double YarnRamp(const v1::RopeSpec& spec, int i) {
            std::log(yarn.original_max_positions() / (2 * std::numbers::pi * times)) /
            std::log(spec.base());
   };
-  const double low =
-      std::max(std::floor(pair_that_turns(yarn.beta_fast() ? yarn.beta_fast() : 32)), 0.0);
-  double high = std::min(std::ceil(pair_that_turns(yarn.beta_slow() ? yarn.beta_slow() : 1)),
-                         kRopeWidth - 1.0);
+  const double fast = pair_that_turns(yarn.beta_fast() ? yarn.beta_fast() : 32);
+  const double slow = pair_that_turns(yarn.beta_slow() ? yarn.beta_slow() : 1);
+  const double low = std::max(yarn.exact_ramp() ? fast : std::floor(fast), 0.0);
+  double high = std::min(yarn.exact_ramp() ? slow : std::ceil(slow), kRopeWidth - 1.0);
   if (high == low) high += 0.001;
   return std::clamp((i - low) / (high - low), 0.0, 1.0);
 }
@@ -189,10 +189,17 @@ void Check(const v1::BuildRopeTable& op, Checker& c) {
                 "is %g, but must be from 1e-9 to 1e9", beta);
     }
   }
+  const auto or_one = [&](const char* field, double value) {
+    c.Require(value == 0 || (value > 1e-9 && value < 1e9), field,
+              "is %g, but must be from 1e-9 to 1e9", value);
+    return value != 0 ? value : 1;
+  };
+  p.amplitude = or_one("spec.amplitude", spec.amplitude());
+  const double stretch = or_one("spec.linear_factor", spec.linear_factor());
   p.out = c.Out("table_out", op.table_out(), {kFp32}, {p.positions, kRopeWidth}).rows();
   if (!c.ok()) return;
   for (int i = 0; i < kernels::BuildRopeTable::kPairs; ++i) {
-    const double frequency = std::pow(spec.base(), -2.0 * i / kRopeWidth);
+    const double frequency = std::pow(spec.base(), -2.0 * i / kRopeWidth) / stretch;
     p.frequencies[i] = spec.has_yarn()
                            ? std::lerp(frequency, frequency / yarn.factor(), YarnRamp(spec, i))
                            : frequency;

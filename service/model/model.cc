@@ -15,6 +15,7 @@
 #include "runtime/ops/view.h"
 #include "service/model/budget.h"
 #include "service/model/config.h"
+#include "service/model/config_keys.h"
 #include "service/model/pool_rule.h"
 #include "service/model/templates.h"
 
@@ -76,6 +77,33 @@ absl::Status CompleteFormats(const v1::ModelConfig& config, v1::ModelSpec& spec)
   return absl::OkStatus();
 }
 
+// Refuses attention that the layer calls would compute wrongly. The spec has its layers.
+absl::Status CheckCausal(const v1::ModelConfig& config, v1::ModelSpec& spec) {
+  const bool drafts =
+      config.dspark() && spec.first_layer() + spec.layer_count() > config.num_hidden_layers();
+  if (!config.vision() && !drafts) {
+    spec.clear_causal_only();  // It changes nothing, so open_existing must not tell it apart.
+    return absl::OkStatus();
+  }
+  if (spec.causal_only()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      config.vision()
+          ? "config_json is a vision checkpoint's, in which an image's tokens see each other both "
+            "ways, but the layer calls are causal; set causal_only to serve text alone"
+          : absl::StrCat("first_layer and layer_count reach DSpark's draft layers, in which a "
+                         "block's tokens see each other both ways, but the layer calls are causal; "
+                         "take only the first ",
+                         config.num_hidden_layers(), " layers"));
+}
+
+// Users add YaRN to go past max_position_embeddings, and often leave that key as it was.
+uint32_t LongestContext(const v1::ModelConfig& config) {
+  const v1::RopeSpec& rope = config.has_compress_rope() ? config.compress_rope() : config.rope();
+  const double stretched = rope.yarn().factor() * rope.yarn().original_max_positions();
+  return static_cast<uint32_t>(
+      std::clamp<double>(stretched, config.max_position_embeddings(), kMaxPositions));
+}
+
 absl::Status CompleteSpec(v1::Model& model) {
   const v1::ModelConfig& config = model.config();
   v1::ModelSpec& spec = *model.mutable_spec();
@@ -106,9 +134,10 @@ absl::Status CompleteSpec(v1::Model& model) {
   spec.set_layer_count(
       Complete("layer_count", spec.layer_count(), end - first, 1, layers - first, status));
 
-  const uint32_t positions = config.max_position_embeddings();
-  spec.set_max_context(
-      Complete("max_context", spec.max_context(), positions, 1, positions, status));
+  status.Update(CheckCausal(config, spec));
+
+  spec.set_max_context(Complete("max_context", spec.max_context(), config.max_position_embeddings(),
+                                1, LongestContext(config), status));
   spec.set_expected_context(Complete("expected_context", spec.expected_context(),
                                      std::min(8192U, spec.max_context()), 1, spec.max_context(),
                                      status));

@@ -51,9 +51,10 @@ std::string Glm5(int rope_theta, int positions, int index_topk_freq) {
 }
 
 std::string Glm53Flash() {
-  return R"({"model_type": "glm5_next", "num_hidden_layers": 45, "num_attention_heads": 64,
-             "kv_lora_rank": 512, "qk_rope_head_dim": 0, "qk_nope_head_dim": 256,
-             "index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048, "index_kpool": 4})";
+  return R"({"model_type": "glm5_next", "num_hidden_layers": 45, "num_nextn_predict_layers": 1,
+             "num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 0,
+             "qk_nope_head_dim": 256, "index_n_heads": 32, "index_head_dim": 128,
+             "index_topk": 2048, "index_kpool": 4})";
 }
 
 struct Preset {

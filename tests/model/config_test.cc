@@ -70,6 +70,11 @@ std::string Edited(const char* file, std::string_view from, std::string_view to)
   return absl::StrReplaceAll(file, {{from, to}});
 }
 
+// With more keys at the top.
+std::string With(const char* file, std::string_view keys) {
+  return absl::StrCat("{", keys, ",", file + 1);
+}
+
 TEST(PresetTest, V4HasThePublishedLayers) {
   const v1::ModelConfig flash = Must(PresetConfig("DeepSeek-V4-Flash"));
   EXPECT_EQ(Count(flash, v1::LAYER_TYPE_WINDOW), 2);
@@ -101,6 +106,7 @@ TEST(PresetTest, Glm53FlashHasElevenAttentionLayers) {
   const v1::ModelConfig config = Must(PresetConfig("glm-5.3-flash"));
   EXPECT_EQ(Count(config, v1::LAYER_TYPE_INDEXED), 11);
   EXPECT_EQ(config.layer_types(43), v1::LAYER_TYPE_INDEXED);
+  EXPECT_EQ(config.layer_types(45), v1::LAYER_TYPE_INDEXED);  // The draft layer.
   EXPECT_EQ(config.softmax_scale(), 1.0 / 16);
 }
 
@@ -145,6 +151,26 @@ TEST(ConfigTest, ReadsGlmAsTransformersSavesIt) {
   EXPECT_EQ(next.index_ratio(), 4);
 }
 
+TEST(ConfigTest, KeysThatAttentionIgnoresMayHoldAnything) {
+  std::string experts;
+  for (int i = 0; i < 100'000; ++i) {
+    absl::StrAppend(&experts, "\"experts.", i, R"(": {"type": "NVFP4", "factor": [1, {}]}, )");
+  }
+  const std::string expected = Must(ParseModelConfig(kSavedGlm)).DebugString();
+  for (const std::string& keys :
+       {R"("quantization_config": {"layers": {)" + experts + R"("last": 0}})",
+        std::string(R"("limits": [-Infinity, Infinity, NaN], "note": "NaN")"),
+        std::string(R"("per_layer_config": {"1": {"intermediate_size": 8}})")}) {
+    EXPECT_EQ(Must(ParseModelConfig(With(kSavedGlm, keys))).DebugString(), expected);
+  }
+}
+
+TEST(ConfigTest, ReadsEachNameOfSparseAttention) {
+  const std::string file = Edited(kSavedGlmNext, "deepseek_sparse_attention", "indexed_attention");
+  EXPECT_EQ(Must(ParseModelConfig(file)).DebugString(),
+            Must(ParseModelConfig(kSavedGlmNext)).DebugString());
+}
+
 TEST(ConfigTest, NamesWhatIsWrong) {
   const std::pair<std::string, const char*> cases[] = {
       {Edited(kPublishedV4, "deepseek_v4", "llama"), R"("model_type" is "llama")"},
@@ -154,14 +180,21 @@ TEST(ConfigTest, NamesWhatIsWrong) {
       {Edited(kPublishedV4, R"("head_dim": 512)", R"("head_dim": "512")"),
        R"("head_dim" is "512")"},
       {Edited(kPublishedV4, "yarn", "llama3"), R"("rope_scaling.type" is "llama3")"},
-      {Edited(kSavedV4, R"("attention_factor": 1.0)", R"("attention_factor": 1.3)"),
-       R"("rope_parameters.compress.attention_factor" is 1.3)"},
+      {Edited(kSavedV4, R"("attention_factor": 1.0)", R"("attention_factor": NaN)"),
+       R"("rope_parameters.compress.attention_factor" is not finite)"},
+      {With(kSavedGlm, R"("is_causal": false)"), R"("is_causal" is false)"},
+      {With(kSavedGlm, R"("partial_rotary_factor": 0.5)"), R"("partial_rotary_factor" is 0.5)"},
+      {With(kSavedGlm, R"("layer_types": ["full_attention", "sliding_attention", 0])"),
+       R"("layer_types[1]" is "sliding_attention")"},
+      {With(kSavedGlm, R"("per_layer_config": {"1": {"index_topk": 8}})"),
+       R"("per_layer_config.1.index_topk" is set for one layer)"},
+      {With(kSavedV4, R"("kv_source_layer_ids": [2])"), "kv_source_layer_ids"},
       {Edited(kSavedGlmNext, R"("index_kpool": 4)", R"("index_kpool": 16)"),
        R"("text_config.index_kpool" is 16, but attnprep needs 4)"},
       {std::string(kPublishedV4).substr(0, 100), "not JSON"},
       {std::string("\xFF\xFE{\0", 4), "UTF-8"},
-      {std::string(100000, '[') + std::string(100000, ']'), "holds an array"},
-      {std::string(2 << 20, ' '), "limit"},
+      {std::string(100000, '[') + std::string(100000, ']'), "has over 20000 values"},
+      {"[]", "holds an array"},
   };
   for (const auto& [file, message] : cases) {
     EXPECT_FAILS(ParseModelConfig(file), kInvalidArgument, message);
