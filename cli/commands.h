@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 
 namespace attnprep::cli {
 
@@ -18,7 +18,13 @@ absl::Status Doctor(Arguments arguments);
 absl::Status Demo(Arguments arguments);
 absl::Status Replay(Arguments arguments);
 absl::Status ShowStatus(Arguments arguments);
+absl::Status Caches(Arguments arguments);
+absl::Status Snapshots(Arguments arguments);
 absl::Status Bench(Arguments arguments);
+
+// Reads "list", which may be left out and gives no names, or "delete NAME...". Each name must be
+// `known`, so that a mistake deletes nothing.
+absl::StatusOr<Arguments> NamesToDelete(Arguments arguments, Arguments known);
 
 }  // namespace attnprep::cli
 

@@ -37,13 +37,17 @@ constexpr Command kCommands[] = {
      "address device gpu workspace_mib out"},
     {"status", "", "Show a service's caches, pools, sequences and connections.", ShowStatus,
      "address"},
+    {"caches", "[list | delete NAME...]", "List a service's caches, or delete some.", Caches,
+     "address"},
+    {"snapshots", "[list | delete NAME...]", "List the snapshots in a folder, or delete some.",
+     Snapshots, "snapshot_dir sequences"},
     {"bench", "[SUITE...]", "Measure speed.", Bench, "address device gpu out"},
 };
 
 void PrintUsage(FILE* out) {
   absl::FPrintF(out, "Usage: attnprep COMMAND [FLAG...]\n\n");
   for (const Command& command : kCommands) {
-    absl::FPrintF(out, "  %-8s %s\n", command.name, command.summary);
+    absl::FPrintF(out, "  %-9s %s\n", command.name, command.summary);
   }
   absl::FPrintF(out, "\n`attnprep COMMAND --help` lists a command's flags.\n");
 }
@@ -103,6 +107,19 @@ int Main(int argc, char** argv) {
 }
 
 }  // namespace
+
+absl::StatusOr<Arguments> NamesToDelete(Arguments arguments, Arguments known) {
+  if (arguments.empty() || (arguments.size() == 1 && arguments[0] == "list")) return Arguments();
+  if (arguments.size() == 1 || arguments[0] != "delete") {
+    return absl::InvalidArgumentError("it takes list, or delete and one or more names");
+  }
+  for (const std::string& name : arguments.subspan(1)) {
+    if (std::ranges::count(known, name) > 0) continue;
+    return absl::NotFoundError(Quoted(name) + " is not in the list, so nothing was deleted");
+  }
+  return arguments.subspan(1);
+}
+
 }  // namespace attnprep::cli
 
 int main(int argc, char** argv) { return attnprep::cli::Main(argc, argv); }

@@ -26,13 +26,14 @@
   X(metrics_address, "HOST:PORT to serve /metrics on, or empty for none.")                         \
   X(device, "cuda, cpu, or auto to take the GPU if there is one.")                                 \
   X(gpu, "Which GPU: an ordinal, or a UUID as nvidia-smi prints it.")                              \
-  X(workspace_mib, "Device memory for leased outputs, taken at start.")                            \
+  X(workspace_mib,                                                                                 \
+    "Device memory for leased outputs, taken at start. 0 takes 4096, or more if the caches made "  \
+    "at start need it.")                                                                           \
   X(staging_mib, "Host memory for tensors that cross the socket, taken at start.")                 \
   X(lanes, "Streams that may wait on the GPU for clients. Further clients wait on the host.")      \
   X(stall_timeout, "How long work may wait for its client before it is aborted.")                  \
   X(caches, R"(Caches to make at start, as JSON: {"kv": {"model": {"preset": "glm-5"}}}.)")        \
-  X(snapshot_dir,                                                                                  \
-    "A folder that keeps the managed caches from an orderly stop to the next start.")              \
+  X(snapshot_dir, "A folder that keeps the managed caches from an orderly stop to later starts.")  \
   X(memory_wait, "How long the start waits for memory, such as an earlier service's cache.")       \
   X(max_message_mib, "The largest request or response.")                                           \
   X(max_connections, "The most open connections.")                                                 \
@@ -103,6 +104,7 @@ absl::Status Serve(Arguments) {
   using enum StopRequests::Request;
   const StopRequests requests;
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // A snapshot that passes a limit on files then fails cleanly.
   if (absl::GetFlag(FLAGS_quiet)) absl::SetStderrThreshold(absl::LogSeverityAtLeast::kWarning);
 
   const auto server = service::Server::Start(

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "cli/commands.h"
+#include "cli/table.h"
 #include "cli/target.h"
 #include "client/cpp/sequences.h"
 #include "google/protobuf/util/json_util.h"
@@ -22,26 +23,6 @@ namespace attnprep::cli {
 namespace {
 
 constexpr absl::Duration kTimeout = absl::Seconds(10);
-
-using Row = std::vector<std::string>;
-
-std::string MiB(uint64_t bytes) {
-  return absl::StrFormat("%.1f", static_cast<double>(bytes) / (1 << 20));
-}
-
-// Prints nothing for a table that has only its heading.
-void PrintTable(const std::vector<Row>& rows) {
-  if (rows.size() < 2) return;
-  std::vector<size_t> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  absl::PrintF("\n");
-  for (const Row& row : rows) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) absl::PrintF("%-*s  ", widths[i], row[i]);
-    absl::PrintF("%s\n", row.back());
-  }
-}
 
 void PrintTables(const v1::GetStatusResponse& status) {
   using absl::StrCat;

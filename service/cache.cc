@@ -13,6 +13,7 @@
 #include "runtime/tensor.h"
 #include "runtime/text.h"
 #include "service/differences.h"
+#include "service/model/budget.h"
 #include "service/model/model.h"
 #include "service/model/templates.h"
 
@@ -57,6 +58,21 @@ absl::Status CheckSame(const v1::CacheInfo& existing, const v1::CacheInfo& wante
                       Quoted(existing.name()), differences));
 }
 
+absl::StatusOr<SlabPlan> PlanCache(const v1::CreateCacheRequest& request) {
+  if (request.has_layout()) {
+    absl::StatusOr<SlabPlan> plan = PlanSlab(request.layout());
+    ABSL_RETURN_IF_ERROR(Prefixed("layout.", plan.status()));
+    return plan;
+  }
+  if (!request.has_model()) return absl::InvalidArgumentError("layout is missing, and so is model");
+  absl::StatusOr<ModelPlan> model = PlanModel(request.model());
+  ABSL_RETURN_IF_ERROR(Prefixed("model.", model.status()));
+  ABSL_ASSIGN_OR_RETURN(SlabPlan plan, PlanSlab(model->layout));
+  *plan.info.mutable_model() = std::move(model->model);
+  plan.source = request.model();
+  return plan;
+}
+
 }  // namespace
 
 Cache::Cache(SlabPlan plan, std::shared_ptr<runtime::Memory> memory)
@@ -88,8 +104,12 @@ v1::Cache Cache::Describe(uint64_t id) const {
 }
 
 CacheStore::CacheStore(const Options& options, Allocator& allocator, Scheduler& scheduler,
-                       Arena& staging, Metrics& metrics)
-    : options_(options), allocator_(allocator), scheduler_(scheduler), staging_(staging) {
+                       Arena& staging, uint64_t workspace_bytes, Metrics& metrics)
+    : options_(options),
+      allocator_(allocator),
+      scheduler_(scheduler),
+      staging_(staging),
+      workspace_bytes_(workspace_bytes) {
   for (const std::string_view kind : kernels::kFaultNames) {
     faults_.push_back(&metrics.Counter(
         "faults_total", "Bad indices that kernels dropped, and rows with non-finite values.",
@@ -98,51 +118,49 @@ CacheStore::CacheStore(const Options& options, Allocator& allocator, Scheduler& 
   metrics.OnScrape([this] { ReportFaults(); });
 }
 
-absl::StatusOr<CacheStore::Created> CacheStore::Create(const std::string& name,
-                                                       const v1::CacheLayout& layout,
-                                                       bool open_existing) {
-  absl::StatusOr<SlabPlan> plan = PlanSlab(layout);
-  ABSL_RETURN_IF_ERROR(Prefixed("layout.", plan.status()));
-  return Create(name, *std::move(plan), open_existing);
+absl::Status CacheStore::CheckWorkspace(const v1::CacheInfo& info) const {
+  const uint64_t bytes = WorkspaceBytes(info.model());
+  // An operator who chose a size may know that the engine gives its own outputs.
+  if (bytes <= workspace_bytes_ || options_.workspace_mib != 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "the outputs of a step of %d tokens in a context of %d need a workspace of %d MiB, but it "
+      "has "
+      "%d; lower max_step_tokens or max_context, declare the cache in --caches, or set "
+      "--workspace_mib",
+      info.model().spec().max_step_tokens(), info.model().spec().max_context(),
+      RoundUp(bytes, MiB(1)) / MiB(1), workspace_bytes_ / MiB(1)));
 }
 
-absl::StatusOr<CacheStore::Created> CacheStore::Create(const std::string& name,
-                                                       const v1::ModelSpec& spec,
-                                                       bool open_existing) {
-  absl::StatusOr<ModelPlan> model = PlanModel(spec);
-  ABSL_RETURN_IF_ERROR(Prefixed("model.", model.status()));
-  ABSL_ASSIGN_OR_RETURN(SlabPlan plan, PlanSlab(model->layout));
-  *plan.info.mutable_model() = std::move(model->model);
-  plan.source = spec;
-  return Create(name, std::move(plan), open_existing);
-}
-
-absl::StatusOr<CacheStore::Created> CacheStore::Create(const std::string& name, SlabPlan plan,
-                                                       bool open_existing) {
+absl::StatusOr<bool> CacheStore::Create(const v1::CreateCacheRequest& request, Opener open) {
+  const std::string& name = request.name();
+  ABSL_ASSIGN_OR_RETURN(SlabPlan plan, PlanCache(request));
   ABSL_RETURN_IF_ERROR(CheckName(name));
   plan.info.set_name(name);
 
   const absl::MutexLock creating(create_mutex_);
   if (const auto existing = Find(name); existing.ok()) {
-    if (!open_existing) {
+    if (!request.open_existing()) {
       return absl::AlreadyExistsError(absl::StrFormat(
           "cache %s exists; open it, delete it, or set open_existing", Quoted(name)));
     }
     ABSL_RETURN_IF_ERROR(CheckSame((*existing)->plan_.info, plan.info));
-    return Created{*existing, false};
+    ABSL_RETURN_IF_ERROR(open(*existing));
+    return false;
   }
   if (List().size() >= options_.max_caches) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "there are %d caches, the most that --max_caches allows; delete one", options_.max_caches));
   }
+  ABSL_RETURN_IF_ERROR(CheckWorkspace(plan.info));
   ABSL_ASSIGN_OR_RETURN(auto memory,
                         allocator_.Allocate(plan.info.bytes(), Allocator::Use::kCache));
   auto cache = std::make_shared<Cache>(std::move(plan), std::move(memory));
   ABSL_RETURN_IF_ERROR(Initialize(*cache));
+  ABSL_RETURN_IF_ERROR(open(cache));
   LOG(INFO) << "Created cache " << Quoted(name) << " of " << cache->slab().size() << " bytes";
   const absl::MutexLock lock(mutex_);
-  caches_[name] = cache;
-  return Created{std::move(cache), true};
+  caches_[name] = std::move(cache);
+  return true;
 }
 
 absl::Status CacheStore::Initialize(const Cache& cache) {

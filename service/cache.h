@@ -12,9 +12,11 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "attnprep/v1/cache.pb.h"
+#include "attnprep/v1/service.pb.h"
 #include "kernels/context.h"
 #include "service/allocator.h"
 #include "service/resource.h"
@@ -41,6 +43,9 @@ class Cache {
   // Null if there is none.
   const v1::View* FindView(std::string_view name) const;
 
+  // How often it has been opened. Whoever does so can write to its weights.
+  uint64_t times_opened() const { return times_opened_; }
+
   v1::CacheInfo Info() const;
   // As a client that has opened it under `id` sees it.
   v1::Cache Describe(uint64_t id) const;
@@ -53,6 +58,7 @@ class Cache {
   const std::shared_ptr<runtime::Memory> memory_;
   absl::flat_hash_map<std::string_view, const v1::View*> views_;
   std::atomic<uint32_t> open_count_ = 0;
+  std::atomic<uint64_t> times_opened_ = 0;
   kernels::Counters reported_ = {};  // Guarded by the store's faults_mutex_.
 };
 
@@ -61,6 +67,7 @@ class OpenCache final : public Resource {
  public:
   explicit OpenCache(std::shared_ptr<Cache> cache) : cache_(std::move(cache)) {
     ++cache_->open_count_;
+    ++cache_->times_opened_;
   }
   ~OpenCache() override { --cache_->open_count_; }
 
@@ -74,25 +81,20 @@ class OpenCache final : public Resource {
 // Thread-safe.
 class CacheStore {
  public:
-  struct Created {
-    std::shared_ptr<Cache> cache;
-    bool is_new;
-  };
+  using Opener = absl::FunctionRef<absl::Status(const std::shared_ptr<Cache>&)>;
 
   CacheStore(const Options& options, Allocator& allocator, Scheduler& scheduler, Arena& staging,
-             Metrics& metrics);
+             uint64_t workspace_bytes, Metrics& metrics);
 
-  // Returns when the RoPE tables are built.
-  absl::StatusOr<Created> Create(const std::string& name, const v1::CacheLayout& layout,
-                                 bool open_existing = false);
-  absl::StatusOr<Created> Create(const std::string& name, const v1::ModelSpec& spec,
-                                 bool open_existing = false);
+  // Gives `open` the cache, with its RoPE tables built, and returns whether it is new. Others can
+  // find a new cache only once `open` has succeeded, so a failure has nothing to take back.
+  absl::StatusOr<bool> Create(const v1::CreateCacheRequest& request, Opener open);
   absl::StatusOr<std::shared_ptr<Cache>> Find(const std::string& name) const;
   std::vector<std::shared_ptr<Cache>> List() const;
   absl::Status Delete(const std::string& name);
 
  private:
-  absl::StatusOr<Created> Create(const std::string& name, SlabPlan plan, bool open_existing);
+  absl::Status CheckWorkspace(const v1::CacheInfo& info) const;
   absl::Status Initialize(const Cache& cache);
   // Adds what the kernels have counted since the last time, here and in clients, to the metrics.
   void ReportFaults();
@@ -101,6 +103,7 @@ class CacheStore {
   Allocator& allocator_;
   Scheduler& scheduler_;
   Arena& staging_;
+  const uint64_t workspace_bytes_;
   std::vector<prometheus::Counter*> faults_;  // By kernels::Fault.
   absl::Mutex create_mutex_;                  // One creation at a time; lookups go on meanwhile.
   absl::Mutex faults_mutex_;

@@ -8,12 +8,15 @@
 
 namespace attnprep::service {
 
+class SequenceStore;
+
 absl::Status Release(Connection& connection, const v1::Release& release);
 
 absl::Status Run(Core& core, const v1::RunRequest& request, v1::RunResponse& response,
                  CallerCheck check);
 
-absl::Status WriteTensor(Core& core, const v1::WriteTensorRequest& request, CallerCheck check);
+absl::Status WriteTensor(Core& core, SequenceStore& sequences,
+                         const v1::WriteTensorRequest& request, CallerCheck check);
 
 absl::Status ReadTensor(Core& core, const v1::ReadTensorRequest& request,
                         v1::ReadTensorResponse& response, CallerCheck check);

@@ -26,7 +26,7 @@ absl::Status CheckOptions(const Options& options) {
   };
   for (const auto& [flag, value, most] : {
            Range{"lanes", options.lanes, kMaxLanes},
-           Range{"workspace_mib", options.workspace_mib, 1 << 20},
+           Range{"workspace_mib", std::max(options.workspace_mib, 1U), 1 << 20},
            Range{"staging_mib", options.staging_mib, 1 << 20},
            Range{"max_message_mib", options.max_message_mib, 1024},
            Range{"max_rpcs", options.max_rpcs, 1 << 16},
@@ -71,22 +71,23 @@ uint64_t HeapBytes() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Core>> Core::Create(
-    const Options& options, std::function<void(const absl::Status&)> on_fatal,
-    std::unique_ptr<runtime::Device> device) {
+    const Options& options, uint64_t workspace_bytes,
+    std::function<void(const absl::Status&)> on_fatal, std::unique_ptr<runtime::Device> device) {
   ABSL_RETURN_IF_ERROR(CheckOptions(options));
   std::unique_ptr<Core> core(new Core(options));
   if (device == nullptr) {
     ABSL_ASSIGN_OR_RETURN(device, OpenDevice(options));
   }
   core->device_ = std::move(device);
-  ABSL_RETURN_IF_ERROR(core->Init(std::move(on_fatal)));
+  ABSL_RETURN_IF_ERROR(core->Init(workspace_bytes, std::move(on_fatal)));
   return core;
 }
 
-absl::Status Core::Init(std::function<void(const absl::Status&)> on_fatal) {
+absl::Status Core::Init(uint64_t workspace_bytes,
+                        std::function<void(const absl::Status&)> on_fatal) {
   runtime::SharedMemory::RemoveOrphans();
   ABSL_RETURN_IF_ERROR(device_->LoadKernels());
-  auto workspace = device_->Allocate(MiB(options_.workspace_mib));
+  auto workspace = device_->Allocate(workspace_bytes);
   ABSL_RETURN_IF_ERROR(Prefixed("--workspace_mib: ", workspace.status()));
   workspace_ = std::make_unique<Arena>(*std::move(workspace), "workspace",
                                        "release leases, or raise --workspace_mib");
@@ -97,7 +98,8 @@ absl::Status Core::Init(std::function<void(const absl::Status&)> on_fatal) {
   ABSL_ASSIGN_OR_RETURN(scheduler_,
                         Scheduler::Create(*device_, options_, metrics_, std::move(on_fatal)));
   allocator_ = std::make_unique<Allocator>(*device_, *scheduler_, metrics_);
-  caches_ = std::make_unique<CacheStore>(options_, *allocator_, *scheduler_, *staging_, metrics_);
+  caches_ = std::make_unique<CacheStore>(options_, *allocator_, *scheduler_, *staging_,
+                                         workspace_bytes, metrics_);
   ABSL_ASSIGN_OR_RETURN(connections_, ConnectionTable::Create(*device_, options_, *scheduler_));
   ExportGauges();
   return absl::OkStatus();

@@ -27,7 +27,8 @@ class Core {
   // `on_fatal` is called once if the device becomes unusable. Without `device`, it opens the one
   // that the options name.
   static absl::StatusOr<std::unique_ptr<Core>> Create(
-      const Options& options, std::function<void(const absl::Status&)> on_fatal = nullptr,
+      const Options& options, uint64_t workspace_bytes,
+      std::function<void(const absl::Status&)> on_fatal = nullptr,
       std::unique_ptr<runtime::Device> device = nullptr);
   // Closes all connections and waits for their work.
   ~Core();
@@ -50,7 +51,7 @@ class Core {
 
  private:
   explicit Core(Options options) : options_(std::move(options)) {}
-  absl::Status Init(std::function<void(const absl::Status&)> on_fatal);
+  absl::Status Init(uint64_t workspace_bytes, std::function<void(const absl::Status&)> on_fatal);
   void ExportGauges();
 
   const Options options_;

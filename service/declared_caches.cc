@@ -22,7 +22,8 @@ absl::StatusOr<v1::CreateCacheRequest> ParseCache(google::protobuf::Value cache)
       model != fields.end() && model->second.has_struct_value()) {
     auto& spec = *model->second.mutable_struct_value()->mutable_fields();
     if (spec.contains("config_file")) {
-      ABSL_ASSIGN_OR_RETURN(config, runtime::ReadFile(spec["config_file"].string_value(), MiB(16)));
+      ABSL_ASSIGN_OR_RETURN(config,
+                            runtime::ReadFile(spec["config_file"].string_value(), MiB(1024)));
       spec.erase("config_file");
     }
   }

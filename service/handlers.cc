@@ -10,6 +10,7 @@
 #include "runtime/text.h"
 #include "service/calls.h"
 #include "service/rpc.h"
+#include "service/sequences/sequence_store.h"
 
 namespace attnprep::service {
 namespace {
@@ -112,7 +113,8 @@ absl::Status AddCache(Connection& connection, const std::shared_ptr<Cache>& cach
 class AttnPrepService final
     : public v1::AttnPrepService::WithCallbackMethod_Connect<v1::AttnPrepService::Service> {
  public:
-  explicit AttnPrepService(Core& core) : core_(core), info_(DescribeServer(core)) {}
+  AttnPrepService(Core& core, SequenceStore& sequences)
+      : core_(core), sequences_(sequences), info_(DescribeServer(core)) {}
 
   grpc::Status GetServerInfo(ServerContext* context, const v1::GetServerInfoRequest*,
                              v1::GetServerInfoResponse* response) override {
@@ -171,19 +173,12 @@ class AttnPrepService final
   grpc::Status CreateCache(ServerContext* context, const v1::CreateCacheRequest* request,
                            v1::CreateCacheResponse* response) override {
     return On(*request, "CreateCache", *context, [&](Connection& connection) -> absl::Status {
-      if (request->source_case() == v1::CreateCacheRequest::SOURCE_NOT_SET) {
-        return absl::InvalidArgumentError("layout is missing, and so is model");
-      }
-      const auto create = [&](const auto& source) {
-        return core_.caches().Create(request->name(), source, request->open_existing());
-      };
-      ABSL_ASSIGN_OR_RETURN(const CacheStore::Created created, request->has_model()
-                                                                   ? create(request->model())
-                                                                   : create(request->layout()));
-      response->set_created(created.is_new);
-      absl::Status opened = AddCache(connection, created.cache, *response->mutable_cache());
-      if (!opened.ok() && created.is_new) core_.caches().Delete(request->name()).IgnoreError();
-      return opened;
+      ABSL_ASSIGN_OR_RETURN(const bool created,
+                            core_.caches().Create(*request, [&](const auto& cache) {
+                              return AddCache(connection, cache, *response->mutable_cache());
+                            }));
+      response->set_created(created);
+      return absl::OkStatus();
     });
   }
 
@@ -209,7 +204,7 @@ class AttnPrepService final
   grpc::Status DeleteCache(ServerContext* context, const v1::DeleteCacheRequest* request,
                            v1::DeleteCacheResponse*) override {
     return Handle(core_, "DeleteCache", *context,
-                  [&] { return core_.caches().Delete(request->name()); });
+                  [&] { return sequences_.Delete(request->name()); });
   }
 
   grpc::Status Run(ServerContext* context, const v1::RunRequest* request,
@@ -222,7 +217,8 @@ class AttnPrepService final
   grpc::Status WriteTensor(ServerContext* context, const v1::WriteTensorRequest* request,
                            v1::WriteTensorResponse*) override {
     return Handle(core_, "WriteTensor", *context, [&] {
-      return service::WriteTensor(core_, *request, [&] { return CheckCaller(*context); });
+      return service::WriteTensor(core_, sequences_, *request,
+                                  [&] { return CheckCaller(*context); });
     });
   }
 
@@ -241,13 +237,14 @@ class AttnPrepService final
   }
 
   Core& core_;
+  SequenceStore& sequences_;
   const v1::ServerInfo info_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewAttnPrepService(Core& core) {
-  return std::make_unique<AttnPrepService>(core);
+std::unique_ptr<grpc::Service> NewAttnPrepService(Core& core, SequenceStore& sequences) {
+  return std::make_unique<AttnPrepService>(core, sequences);
 }
 
 }  // namespace attnprep::service

@@ -8,8 +8,10 @@
 
 namespace attnprep::service {
 
-// AttnPrepService. `core` must outlive it.
-std::unique_ptr<grpc::Service> NewAttnPrepService(Core& core);
+class SequenceStore;
+
+// AttnPrepService. The references must outlive it.
+std::unique_ptr<grpc::Service> NewAttnPrepService(Core& core, SequenceStore& sequences);
 
 }  // namespace attnprep::service
 

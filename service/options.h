@@ -20,7 +20,7 @@ struct Options {
   std::string metrics_address = "127.0.0.1:9464";
   std::string device = "auto";
   std::string gpu = "0";
-  uint32_t workspace_mib = 1024;
+  uint32_t workspace_mib = 0;  // 0 for the default, which must then cover every cache's limits.
   uint32_t staging_mib = 128;
   uint32_t lanes = 16;
   absl::Duration stall_timeout = absl::Seconds(30);
@@ -39,6 +39,9 @@ struct Options {
   uint32_t max_plans = 128;
   uint32_t max_queued = 1024;
 };
+
+// Covers every preset's default limits.
+inline constexpr uint32_t kDefaultWorkspaceMib = 4096;
 
 constexpr uint64_t MiB(uint64_t count) { return count << 20; }
 

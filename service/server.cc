@@ -18,16 +18,33 @@
 #include "service/handlers.h"
 #include "service/health/health.pb.h"
 #include "service/listeners.h"
+#include "service/model/budget.h"
+#include "service/model/model.h"
 #include "service/plan_handlers.h"
 #include "service/sequences/handlers.h"
 #include "service/sequences/sequence_store.h"
-#include "service/snapshot.h"
+#include "service/transfer/snapshot_dir.h"
 
 namespace attnprep::service {
 namespace {
 
 constexpr absl::Duration kMemoryPoll = absl::Milliseconds(250);
 constexpr absl::Duration kDrainPoll = absl::Milliseconds(5);
+
+// --workspace_mib, or by default enough for the caches that are made at start.
+uint64_t SizeWorkspace(const Options& options, const std::vector<v1::CreateCacheRequest>& declared,
+                       const std::vector<SnapshotDir::SavedCache>& saved) {
+  if (options.workspace_mib != 0) return MiB(options.workspace_mib);
+  uint64_t bytes = MiB(kDefaultWorkspaceMib);
+  const auto cover = [&](const v1::CreateCacheRequest& request) {
+    // Creating the cache reports a failure.
+    const absl::StatusOr<ModelPlan> plan = PlanModel(request.model());
+    if (plan.ok()) bytes = std::max(bytes, RoundUp(WorkspaceBytes(plan->model), MiB(2)));
+  };
+  for (const auto& request : declared) cover(request);
+  for (const auto& cache : saved) cover(cache.request);
+  return bytes;
+}
 
 }  // namespace
 
@@ -46,25 +63,36 @@ absl::Status Server::Init() {
   ABSL_ASSIGN_OR_RETURN(const auto declared, ParseDeclaredCaches(options_.caches));
   ABSL_ASSIGN_OR_RETURN(listeners_, Listeners::Claim(options_));
   if (listeners_->group()) runtime::SharedMemory::ShareWithGroup(*listeners_->group());
+  std::vector<SnapshotDir::SavedCache> saved;
   if (!options_.snapshot_dir.empty()) {
-    auto folder = SnapshotFolder::Open(options_.snapshot_dir);
+    auto folder = SnapshotDir::Open(options_.snapshot_dir);
     ABSL_RETURN_IF_ERROR(Prefixed("--snapshot_dir: ", folder.status()));
     snapshots_ = *std::move(folder);
+    saved = snapshots_->CachesBesides(declared);
   }
+  const uint64_t workspace_bytes = SizeWorkspace(options_, declared, saved);
 
   ABSL_RETURN_IF_ERROR(WaitForMemory([&]() -> absl::Status {
     const auto on_fatal = [this](const absl::Status&) { host_.on_fatal(); };
-    ABSL_ASSIGN_OR_RETURN(
-        core_, Core::Create(options_, on_fatal, host_.open_device ? host_.open_device() : nullptr));
+    ABSL_ASSIGN_OR_RETURN(core_, Core::Create(options_, workspace_bytes, on_fatal,
+                                              host_.open_device ? host_.open_device() : nullptr));
     return absl::OkStatus();
   }));
   ABSL_ASSIGN_OR_RETURN(sequences_, SequenceStore::Create(*core_));
-  services_.push_back(NewAttnPrepService(*core_));
+  services_.push_back(NewAttnPrepService(*core_, *sequences_));
   services_.push_back(NewSequenceService(*core_, *sequences_));
   ABSL_ASSIGN_OR_RETURN(services_.emplace_back(), NewPlanService(*core_));
   ABSL_RETURN_IF_ERROR(ServeMetrics());
 
-  ABSL_RETURN_IF_ERROR(CreateCaches(declared));
+  for (const auto& request : declared) {
+    ABSL_RETURN_IF_ERROR(Prefixed("--caches: ", CreateCache(request, /*wait=*/true)));
+  }
+  for (const auto& cache : saved) {
+    // It must not keep the service from starting for good.
+    absl::Status status = CreateCache(cache.request, /*wait=*/!cache.failed_before);
+    if (absl::IsCancelled(status)) return status;
+    LOG_IF(WARNING, !status.ok()) << "--snapshot_dir: " << status.message();
+  }
   if (snapshots_ != nullptr) {
     ABSL_RETURN_IF_ERROR(
         snapshots_->Load(*core_, *sequences_, [&] { return CheckStop(absl::ZeroDuration()); }));
@@ -74,36 +102,19 @@ absl::Status Server::Init() {
   ABSL_RETURN_IF_ERROR(sequences_->Report().status());
   ABSL_RETURN_IF_ERROR(core_->device().Check());
   ABSL_RETURN_IF_ERROR(ServeRpcs());
-  if (snapshots_ != nullptr) {
-    ABSL_RETURN_IF_ERROR(snapshots_->Retire());
-  }
+  if (snapshots_ != nullptr) snapshots_->MarkInUse();
   ready_->Set(1);
   return absl::OkStatus();
 }
 
-absl::Status Server::CreateCaches(const std::vector<v1::CreateCacheRequest>& requests) {
-  const auto create = [&](const v1::CreateCacheRequest& request) {
-    const auto take = [&] {
-      return Prefixed(
-          "cache " + Quoted(request.name()) + ": ",
-          (request.has_model() ? core_->caches().Create(request.name(), request.model())
-                               : core_->caches().Create(request.name(), request.layout()))
-              .status());
-    };
-    // With no room for another cache there is nothing to wait for.
-    return core_->caches().List().size() < options_.max_caches ? WaitForMemory(take) : take();
+absl::Status Server::CreateCache(const v1::CreateCacheRequest& request, bool wait) {
+  const auto take = [&] {
+    return Prefixed(
+        "cache " + Quoted(request.name()) + ": ",
+        core_->caches().Create(request, [](const auto&) { return absl::OkStatus(); }).status());
   };
-  for (const auto& request : requests)
-    ABSL_RETURN_IF_ERROR(Prefixed("--caches: ", create(request)));
-  if (snapshots_ == nullptr) return absl::OkStatus();
-  for (const auto& request : snapshots_->Caches()) {
-    if (core_->caches().Find(request.name()).ok()) continue;
-    // It must not keep the service from starting for good.
-    const absl::Status status = create(request);
-    if (absl::IsCancelled(status)) return status;
-    LOG_IF(WARNING, !status.ok()) << "--snapshot_dir: " << status.message();
-  }
-  return absl::OkStatus();
+  // With no room for another cache there is nothing to wait for.
+  return wait && core_->caches().List().size() < options_.max_caches ? WaitForMemory(take) : take();
 }
 
 absl::Status Server::WaitForMemory(absl::FunctionRef<absl::Status()> take) {

@@ -35,7 +35,7 @@ namespace attnprep::service {
 class Core;
 class Listeners;
 class SequenceStore;
-class SnapshotFolder;
+class SnapshotDir;
 
 // A running service: gRPC with health and reflection, and /metrics. Not thread-safe.
 class Server {
@@ -67,7 +67,7 @@ class Server {
  private:
   Server(Options options, Host host);
   absl::Status Init();
-  absl::Status CreateCaches(const std::vector<v1::CreateCacheRequest>& requests);
+  absl::Status CreateCache(const v1::CreateCacheRequest& request, bool wait);
   // Repeats `take` for as long as memory is short, up to Options::memory_wait after the start.
   absl::Status WaitForMemory(absl::FunctionRef<absl::Status()> take);
   absl::Status CheckStop(absl::Duration wait) const;
@@ -80,7 +80,7 @@ class Server {
   const Host host_;
   const absl::Time start_ = absl::Now();
   std::unique_ptr<Listeners> listeners_;
-  std::unique_ptr<SnapshotFolder> snapshots_;  // Null without --snapshot_dir.
+  std::unique_ptr<SnapshotDir> snapshots_;  // Null without --snapshot_dir.
   std::unique_ptr<Core> core_;
   std::unique_ptr<SequenceStore> sequences_;
   std::vector<std::unique_ptr<grpc::Service>> services_;

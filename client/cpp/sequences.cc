@@ -94,6 +94,30 @@ absl::StatusOr<v1::Sequence> Sequences::Pin(uint64_t sequence, uint32_t length, 
   return SequenceOf(Call(&Stub::Pin, std::move(request)));
 }
 
+absl::Status Sequences::RecordTokens(uint64_t sequence, uint32_t start,
+                                     absl::Span<const uint32_t> token_ids) const {
+  v1::RecordTokensRequest request;
+  request.set_sequence(sequence);
+  request.set_start(start);
+  request.mutable_token_ids()->Assign(token_ids.begin(), token_ids.end());
+  return Call(&Stub::RecordTokens, std::move(request)).status();
+}
+
+absl::StatusOr<std::vector<uint32_t>> Sequences::TokenIds(std::string_view key) const {
+  v1::GetSequenceRequest request;
+  request.set_key(key);
+  request.set_with_token_ids(true);
+  ABSL_ASSIGN_OR_RETURN(const auto response, Call(&Stub::GetSequence, std::move(request)));
+  return std::vector<uint32_t>(response.token_ids().begin(), response.token_ids().end());
+}
+
+absl::Status Sequences::DeclareWeights(std::string_view id, bool keep_sequences) const {
+  v1::DeclareWeightsRequest request;
+  request.set_id(id);
+  request.set_keep_sequences(keep_sequences);
+  return Call(&Stub::DeclareWeights, std::move(request)).status();
+}
+
 absl::StatusOr<v1::Step> Sequences::Append(absl::Span<const Tokens> batch, uint32_t pad_tokens,
                                            uint32_t pad_sequences) {
   if (next_step_ == 0) {

@@ -42,6 +42,11 @@ class Sequences {
                                     std::optional<uint32_t> length = {}) const;
   absl::StatusOr<v1::Sequence> Truncate(uint64_t sequence, uint32_t length) const;
   absl::StatusOr<v1::Sequence> Pin(uint64_t sequence, uint32_t length, bool unpin = false) const;
+  absl::Status RecordTokens(uint64_t sequence, uint32_t start,
+                            absl::Span<const uint32_t> token_ids) const;
+  // What GetSequence gives of those.
+  absl::StatusOr<std::vector<uint32_t>> TokenIds(std::string_view key) const;
+  absl::Status DeclareWeights(std::string_view id, bool keep_sequences = false) const;
 
   // If the reply is lost, repeat the call before any other Append.
   absl::StatusOr<v1::Step> Append(absl::Span<const Tokens> batch, uint32_t pad_tokens = 0,

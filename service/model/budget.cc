@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/step_layout.h"
 #include "service/model/pool_rule.h"
 
 namespace attnprep::service {
@@ -12,22 +13,28 @@ namespace {
 // CUDA allocates in multiples of this.
 constexpr uint64_t kGranule = 2 << 20;
 
-// A step may be scheduled while another runs.
-constexpr uint64_t kStepsInFlight = 2;
+// A budget that is short still lets a step be scheduled while another runs.
+constexpr uint64_t kFewestStepsInFlight = 2;
 
-// So many sequences may be in prefill with both of those steps.
-constexpr uint64_t kPrefillSequences = 16;
-
-// What a window or state pool needs beside `sequences` sequences, with page 0.
-uint64_t TrailingPages(const v1::Pool& pool, const v1::ModelSpec& spec, uint64_t sequences) {
+// The most new pages of a window or state pool that one step of `sequences` sequences takes.
+uint64_t StepPages(const v1::Pool& pool, const v1::ModelSpec& spec, uint64_t sequences) {
   const PoolRule rule = PoolRule::Of(pool);
-  const uint64_t point = rule.MostNeeded();
-  const uint64_t decode = rule.Pages(std::max(spec.max_draft_tokens(), 1U));
-  const uint64_t prefill = pool.state() ? point * std::min(sequences, kPrefillSequences)
-                                        : rule.Pages(spec.max_step_tokens());
+  const uint64_t members =
+      std::min<uint64_t>({sequences, spec.max_step_sequences(), spec.max_step_tokens()});
+  // Each member's first token may open a page. A state pool keeps only a long step's end.
+  const uint64_t of_all_tokens = members + (spec.max_step_tokens() - members) / rule.page_tokens();
+  const uint64_t each = pool.state()
+                            ? std::max(rule.MostNeeded(), rule.Pages(spec.max_draft_tokens()))
+                            : rule.Pages(spec.max_context());
+  return std::min(of_all_tokens, members * each);
+}
+
+// What such a pool needs in all, with page 0.
+uint64_t TrailingPages(const v1::Pool& pool, const v1::ModelSpec& spec, uint64_t sequences,
+                       uint64_t steps) {
   // Each sequence can go on from its last commit and from the one before.
-  return 1 + sequences * (2 * point + kStepsInFlight * decode) + kStepsInFlight * prefill +
-         spec.expected_checkpoints() * point;
+  const uint64_t points = 2 * sequences + spec.expected_checkpoints();
+  return 1 + points * PoolRule::Of(pool).MostNeeded() + steps * StepPages(pool, spec, sequences);
 }
 
 }  // namespace
@@ -35,23 +42,27 @@ uint64_t TrailingPages(const v1::Pool& pool, const v1::ModelSpec& spec, uint64_t
 absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model) {
   v1::ModelSpec& spec = *model.mutable_spec();
   v1::Pool& context = *model.mutable_pools(0);
+  uint64_t steps = kernels::kStepSlots;
   const auto other_bytes = [&](uint64_t sequences) {
     uint64_t bytes = fixed_bytes;
     for (int p = 1; p < model.pools_size(); ++p) {
-      bytes += TrailingPages(model.pools(p), spec, sequences) * model.pools(p).page_bytes();
+      bytes += TrailingPages(model.pools(p), spec, sequences, steps) * model.pools(p).page_bytes();
     }
     return bytes;
   };
-  const uint64_t typical_pages = PoolRule::Of(context).Pages(spec.expected_context());
-  const auto need = [&](uint64_t sequences, uint64_t pages_each) {
-    const uint64_t bytes =
-        other_bytes(sequences) + (1 + sequences * pages_each) * context.page_bytes();
+  const auto need = [&](uint64_t sequences, uint64_t context_pages) {
+    const uint64_t bytes = other_bytes(sequences) + (1 + context_pages) * context.page_bytes();
     return (bytes + kGranule - 1) / kGranule * kGranule;
   };
+  const uint64_t typical_pages = PoolRule::Of(context).Pages(spec.expected_context());
+  // After a fork or a truncation, a sequence holds its last page twice.
+  const uint64_t longest_pages = PoolRule::Of(context).Pages(spec.max_context()) + 1;
 
   uint64_t sequences = spec.max_sequences();
-  if (spec.budget_bytes() == 0) spec.set_budget_bytes(need(sequences, typical_pages));
+  const uint64_t ample = need(sequences, std::max(sequences * typical_pages, longest_pages));
+  if (spec.budget_bytes() == 0) spec.set_budget_bytes(ample);
   const uint64_t budget = spec.budget_bytes() / kGranule * kGranule;
+  if (budget < ample) steps = kFewestStepsInFlight;
   if (budget < need(1, 1)) {
     return absl::InvalidArgumentError(
         absl::StrCat("budget_bytes is ", spec.budget_bytes(), ", but one short sequence needs ",
@@ -59,18 +70,17 @@ absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model) {
                      " are tables and weights; raise it, or lower max_context or "
                      "max_step_tokens"));
   }
-  while (sequences > 1 && need(sequences, typical_pages) > budget) --sequences;
+  while (sequences > 1 && need(sequences, sequences * typical_pages) > budget) --sequences;
 
   // Layers with only a window have no view in the context pool, so its pages cost nothing.
   const uint64_t context_pages =
       context.page_bytes() > 0
           ? (budget - other_bytes(sequences)) / context.page_bytes()
-          : std::min<uint64_t>(1 + uint64_t{spec.max_sequences()} *
-                                       PoolRule::Of(context).Pages(spec.max_context()),
+          : std::min<uint64_t>(1 + spec.max_sequences() * longest_pages,
                                std::numeric_limits<int32_t>::max() / context.page_tokens());
   for (int p = 0; p < model.pools_size(); ++p) {
     v1::Pool& pool = *model.mutable_pools(p);
-    const uint64_t pages = p == 0 ? context_pages : TrailingPages(pool, spec, sequences);
+    const uint64_t pages = p == 0 ? context_pages : TrailingPages(pool, spec, sequences, steps);
     if (pages > std::numeric_limits<int32_t>::max() / pool.page_tokens()) {
       return absl::InvalidArgumentError(absl::StrCat("budget_bytes is ", spec.budget_bytes(),
                                                      ", which gives pool \"", pool.name(),
@@ -79,6 +89,35 @@ absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model) {
     pool.set_pages(static_cast<uint32_t>(pages));
   }
   return absl::OkStatus();
+}
+
+uint64_t WorkspaceBytes(const v1::Model& model) {
+  const v1::ModelConfig& config = model.config();
+  const v1::ModelSpec& spec = model.spec();
+  constexpr uint64_t kIndexRow = 132;  // A key or a query's head, with its scale or weight.
+  constexpr uint64_t kPadding = 128;   // The most that a row of indices is rounded up by.
+  const uint64_t tokens = spec.max_step_tokens();
+  const uint64_t context = spec.max_context();
+  const uint64_t window = config.sliding_window();
+  const uint64_t row = sizeof(uint16_t) * (window > 0 ? 512 : 576);
+  uint64_t most = 0;
+  for (const v1::Layer& layer : model.layers()) {
+    uint64_t rows = context;
+    // Pooled keys are first expanded to tokens.
+    uint64_t columns = (config.index_topk() + kPadding) * (config.index_ratio() > 1 ? 2 : 1);
+    if (window > 0) {
+      const uint64_t compressed = layer.ratio() > 1 ? context / layer.ratio() : 0;
+      rows = compressed + tokens + window;
+      columns = (layer.top_k() > 0 ? layer.top_k() : compressed) + window + kPadding;
+    }
+    uint64_t bytes =
+        (tokens * spec.padded_heads() + rows) * row + tokens * columns * sizeof(int32_t);
+    if (layer.top_k() > 0) {
+      bytes += (tokens * config.index_n_heads() + context / config.index_ratio()) * kIndexRow;
+    }
+    most = std::max(most, bytes);
+  }
+  return 2 * most;
 }
 
 }  // namespace attnprep::service

@@ -1,4 +1,4 @@
-// Splits a byte budget among a model's pools.
+// What a model's limits take: pages of each pool, and workspace.
 #ifndef ATTNPREP_SERVICE_MODEL_BUDGET_H_
 #define ATTNPREP_SERVICE_MODEL_BUDGET_H_
 
@@ -13,8 +13,13 @@ namespace attnprep::service {
 // is what the slab holds besides pages.
 //
 // The window and state pools are sized for as many sequences of the expected context as the budget
-// holds, up to max_sequences. The context pool takes the rest.
+// holds, up to max_sequences. The context pool takes the rest. The default budget also holds one
+// sequence of max_context, and as many steps as may be uncommitted.
 absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model);
+
+// What the leased outputs of two layers take, in the longest step at the end of the longest
+// context. An engine's loop often drops one layer's only once it has the next one's.
+uint64_t WorkspaceBytes(const v1::Model& model);
 
 }  // namespace attnprep::service
 

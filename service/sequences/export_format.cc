@@ -13,7 +13,7 @@ namespace {
 constexpr std::array<char, 8> kMagic = {'A', 'T', 'T', 'N', 'P', 'R', 'E', 'P'};
 // Raise it with any change to the format, or to the bytes of a page or of compressor state.
 constexpr uint32_t kVersion = 1;
-constexpr uint32_t kMaxHeaderBytes = 4 << 20;
+constexpr uint32_t kMaxHeaderBytes = 96 << 20;  // The longest context's token ids fit.
 constexpr size_t kPayloadAlignment = 256;
 
 struct Preamble {

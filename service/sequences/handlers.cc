@@ -2,7 +2,9 @@
 
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "attnprep/v1/sequences.grpc.pb.h"
@@ -25,14 +27,23 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   grpc::Status CreateSequence(ServerContext* context, const v1::CreateSequenceRequest* request,
                               v1::CreateSequenceResponse* response) override {
-    return OnSequence("CreateSequence", *context, request->cache(), *response->mutable_sequence(),
-                      [&](SequenceTable& table) { return table.Create(request->key()); });
+    return KeyChanged(
+        OnSequence("CreateSequence", *context, request->cache(), *response->mutable_sequence(),
+                   [&](SequenceTable& table) { return table.Create(request->key()); }),
+        request->cache(), request->key());
   }
 
   grpc::Status GetSequence(ServerContext* context, const v1::GetSequenceRequest* request,
                            v1::GetSequenceResponse* response) override {
     return OnSequence("GetSequence", *context, request->cache(), *response->mutable_sequence(),
-                      [&](SequenceTable& table) { return table.Find(request->key()); });
+                      [&](SequenceTable& table) {
+                        absl::StatusOr<uint64_t> id = table.Find(request->key());
+                        if (id.ok() && request->with_token_ids()) {
+                          const std::span<const uint32_t> ids = table.TokenIds(*id);
+                          response->mutable_token_ids()->Assign(ids.begin(), ids.end());
+                        }
+                        return id;
+                      });
   }
 
   grpc::Status ListSequences(ServerContext* context, const v1::ListSequencesRequest* request,
@@ -45,52 +56,70 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   grpc::Status ReleaseSequences(ServerContext* context, const v1::ReleaseSequencesRequest* request,
                                 v1::ReleaseSequencesResponse* response) override {
-    return OnTable("ReleaseSequences", *context, request->cache(), [&](SequenceTable& table) {
-      for (const uint64_t id : request->sequences()) {
-        if (table.Release(id)) response->set_released(response->released() + 1);
-      }
+    return OnManaged("ReleaseSequences", *context, request->cache(), [&](const Opened& opened) {
+      std::vector<std::string> keys;
+      opened.managed()->WithTable([&](SequenceTable& table) {
+        for (const uint64_t id : request->sequences()) {
+          if (!table.Contains(id)) continue;
+          keys.push_back(table.Describe(id).key());
+          table.Release(id);
+        }
+      });
+      for (const std::string& key : keys) store_.KeyChanged(request->cache(), key);
+      response->set_released(keys.size());
       return absl::OkStatus();
     });
   }
 
   grpc::Status Append(ServerContext* context, const v1::AppendRequest* request,
                       v1::AppendResponse* response) override {
-    return OnManaged("Append", *context, request->cache(), [&](ManagedCache& cache) {
-      return cache.Append(*request, *response->mutable_step());
-    });
+    return OnManaged("Append", *context, request->cache(),
+                     [&](const Opened& opened) -> absl::Status {
+                       ABSL_RETURN_IF_ERROR(opened.state->weights.Check());
+                       return opened.managed()->Append(*request, *response->mutable_step());
+                     });
   }
 
   grpc::Status Commit(ServerContext* context, const v1::CommitRequest* request,
                       v1::CommitResponse* response) override {
-    return OnManaged("Commit", *context, request->cache(), [&](ManagedCache& cache) {
-      return cache.Commit(*request, [&] { return CheckCaller(*context); }, *response);
-    });
+    return OnManaged(
+        "Commit", *context, request->cache(), [&](const Opened& opened) -> absl::Status {
+          ABSL_RETURN_IF_ERROR(opened.state->weights.Check());
+          ABSL_RETURN_IF_ERROR(
+              opened.managed()->Commit(*request, [&] { return CheckCaller(*context); }, *response));
+          opened.state->weights.Committed();
+          return absl::OkStatus();
+        });
   }
 
   grpc::Status Recover(ServerContext* context, const v1::RecoverRequest* request,
                        v1::RecoverResponse* response) override {
-    return OnManaged("Recover", *context, request->cache(), [&](ManagedCache& cache) {
-      return cache.Recover(core_.scheduler(), [&] { return CheckCaller(*context); }, *response);
+    return OnManaged("Recover", *context, request->cache(), [&](const Opened& opened) {
+      opened.state->weights.Doubt();
+      return opened.managed()->Recover(
+          core_.scheduler(), [&] { return CheckCaller(*context); }, *response);
     });
   }
 
   grpc::Status Fork(ServerContext* context, const v1::ForkRequest* request,
                     v1::ForkResponse* response) override {
     const auto length = request->has_length() ? std::optional(request->length()) : std::nullopt;
-    return OnSequence("Fork", *context, request->cache(), *response->mutable_sequence(),
-                      [&](SequenceTable& table) {
-                        return table.Fork(request->sequence(), request->key(), length);
-                      });
+    return KeyChanged(OnSequence("Fork", *context, request->cache(), *response->mutable_sequence(),
+                                 [&](SequenceTable& table) {
+                                   return table.Fork(request->sequence(), request->key(), length);
+                                 }),
+                      request->cache(), request->key());
   }
 
   grpc::Status Truncate(ServerContext* context, const v1::TruncateRequest* request,
                         v1::TruncateResponse* response) override {
-    return OnSequence(
-        "Truncate", *context, request->cache(), *response->mutable_sequence(),
-        [&](SequenceTable& table) -> absl::StatusOr<uint64_t> {
-          ABSL_RETURN_IF_ERROR(table.Truncate(request->sequence(), request->length()));
-          return request->sequence();
-        });
+    const grpc::Status status =
+        OnSequence("Truncate", *context, request->cache(), *response->mutable_sequence(),
+                   [&](SequenceTable& table) -> absl::StatusOr<uint64_t> {
+                     ABSL_RETURN_IF_ERROR(table.Truncate(request->sequence(), request->length()));
+                     return request->sequence();
+                   });
+    return KeyChanged(status, request->cache(), response->sequence().key(), request->length());
   }
 
   grpc::Status Pin(ServerContext* context, const v1::PinRequest* request,
@@ -102,6 +131,19 @@ class SequenceHandlers final : public v1::SequenceService::Service {
                         ABSL_RETURN_IF_ERROR((table.*act)(request->sequence(), request->length()));
                         return request->sequence();
                       });
+  }
+
+  grpc::Status RecordTokens(ServerContext* context, const v1::RecordTokensRequest* request,
+                            v1::RecordTokensResponse*) override {
+    return OnTable("RecordTokens", *context, request->cache(),
+                   [&](SequenceTable& table) { return table.RecordTokens(*request); });
+  }
+
+  grpc::Status DeclareWeights(ServerContext* context, const v1::DeclareWeightsRequest* request,
+                              v1::DeclareWeightsResponse*) override {
+    return OnCache("DeclareWeights", *context, request->cache(), [&](const Opened& opened) {
+      return opened.state->weights.Declare(request->id(), request->keep_sequences());
+    });
   }
 
   grpc::Status Export(ServerContext* context, const v1::ExportRequest* request,
@@ -183,10 +225,11 @@ class SequenceHandlers final : public v1::SequenceService::Service {
                    [&](const Opened& opened) -> absl::Status {
                      ABSL_RETURN_IF_ERROR(Arrivals::CheckName(request->transfer()));
                      if (request->failed()) {
-                       opened.state->arrivals.Fail(request->transfer(),
+                       opened.state->arrivals.Fail(request->transfer(), Arrivals::kExternal,
                                                    absl::AbortedError("its sender gave up"));
                      } else {
-                       opened.state->arrivals.Signal(request->transfer(), request->layer());
+                       opened.state->arrivals.Signal(request->transfer(), Arrivals::kExternal,
+                                                     request->layer());
                      }
                      return absl::OkStatus();
                    });
@@ -198,7 +241,11 @@ class SequenceHandlers final : public v1::SequenceService::Service {
         "WaitLayer", *context, request->cache(), [&](const Opened& opened) -> absl::Status {
           ABSL_RETURN_IF_ERROR(Arrivals::CheckName(request->transfer()));
           ABSL_ASSIGN_OR_RETURN(const absl::Duration timeout, Timeout(request->timeout_ms()));
-          return opened.state->arrivals.Wait(request->transfer(), request->layer(), timeout,
+          const auto exists = [&](uint64_t id) {
+            return opened.managed()->WithTable(
+                [&](SequenceTable& table) { return table.Contains(id); });
+          };
+          return opened.state->arrivals.Wait(request->transfer(), request->layer(), timeout, exists,
                                              [&] { return CheckCaller(*context); });
         });
   }
@@ -225,10 +272,10 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   grpc::Status OnManaged(std::string_view method, const ServerContext& context,
                          const std::string& cache,
-                         absl::FunctionRef<absl::Status(ManagedCache&)> body) {
+                         absl::FunctionRef<absl::Status(const Opened&)> body) {
     return Handle(core_, method, context, [&]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const Opened opened, store_.OpenManaged(cache));
-      return body(*opened.managed());
+      return body(opened);
     });
   }
 
@@ -236,7 +283,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
                        const std::string& cache,
                        absl::FunctionRef<absl::Status(SequenceTable&)> body) {
     return OnManaged(method, context, cache,
-                     [&](ManagedCache& managed) { return managed.WithTable(body); });
+                     [&](const Opened& opened) { return opened.managed()->WithTable(body); });
   }
 
   // Describes the sequence whose id `body` returns.
@@ -248,6 +295,13 @@ class SequenceHandlers final : public v1::SequenceService::Service {
       sequence = table.Describe(id);
       return absl::OkStatus();
     });
+  }
+
+  // Returns `status`, which is that of a call that changed what the key stands for.
+  grpc::Status KeyChanged(const grpc::Status& status, const std::string& cache,
+                          const std::string& key, std::optional<uint32_t> kept = {}) {
+    if (status.ok()) store_.KeyChanged(cache, key, kept);
+    return status;
   }
 
   // The tensor's region stays mapped while `body` runs.

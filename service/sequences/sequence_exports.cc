@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -46,6 +47,9 @@ absl::StatusOr<SequenceTable::Held> SequenceTable::Outline(
       std::ranges::adjacent_find(checkpoints, std::greater_equal()) != checkpoints.end()) {
     return absl::DataLossError("checkpoints and previous_length do not fit the length");
   }
+  if (std::cmp_greater(description.token_ids_size(), description.length())) {
+    return absl::DataLossError("token_ids are more than the length");
+  }
   Held held(pools_.size());
   for (size_t p = 0; p < pools_.size(); ++p) {
     const PoolRule& rule = pools_[p].rule();
@@ -75,6 +79,7 @@ absl::StatusOr<SequenceTable::Held> SequenceTable::Hold(uint64_t id,
   description.set_key(sequence->key);
   description.set_length(sequence->committed.length);
   description.set_previous_length(sequence->previous.length);
+  description.mutable_token_ids()->Assign(TokenIds(id).begin(), TokenIds(id).end());
   for (const auto& [length, point] : sequence->checkpoints) {
     description.add_checkpoints(length);
     points.push_back(&point);
@@ -100,17 +105,32 @@ std::optional<uint64_t> SequenceTable::FindImported(std::string_view key, uint64
   return Repeated(key, origin | 2);
 }
 
+absl::Status SequenceTable::Take(Held& pages) {
+  std::array<uint32_t, kernels::kMaxPools> wanted = {};
+  for (size_t p = 0; p < pools_.size(); ++p) {
+    wanted[p] = std::ranges::count(pages[p], 0, &LivePage::page);
+  }
+  ABSL_RETURN_IF_ERROR(CheckPages(wanted, /*idle=*/true));
+  for (size_t p = 0; p < pools_.size(); ++p) {
+    for (LivePage& live : pages[p]) {
+      if (live.page == 0) {
+        live.page = pools_[p].TakeIdle();
+      } else {
+        pools_[p].Ref(live.page);
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<uint64_t> SequenceTable::Adopt(const v1::ExportedSequence& description,
                                               bool appendable, Held& outline) {
   ABSL_RETURN_IF_ERROR(CheckNewKey(description.key()));
-  std::array<uint32_t, kernels::kMaxPools> wanted = {};
-  for (size_t p = 0; p < pools_.size(); ++p) wanted[p] = outline[p].size();
-  ABSL_RETURN_IF_ERROR(CheckPages(wanted, /*idle=*/true));
+  ABSL_RETURN_IF_ERROR(Take(outline));
 
   std::vector<PageEntry> entries;
   for (uint32_t p = 0; p < pools_.size(); ++p) {
-    for (LivePage& live : outline[p]) {
-      live.page = pools_[p].TakeIdle();
+    for (const LivePage& live : outline[p]) {
       entries.push_back({.index = live.index, .pool = p, .page = live.page});
     }
   }
@@ -118,6 +138,7 @@ absl::StatusOr<uint64_t> SequenceTable::Adopt(const v1::ExportedSequence& descri
   sequence.arriving = true;
   sequence.appendable = appendable;
   sequence.scheduled = description.length();
+  sequence.token_ids.assign(description.token_ids().begin(), description.token_ids().end());
   sequence.committed = Select(entries, description.length());
   sequence.previous = Select(entries, description.previous_length());
   for (const uint32_t length : description.checkpoints()) {
@@ -137,6 +158,12 @@ void SequenceTable::Arrived(uint64_t id, uint64_t origin) {
   sequence->arriving = false;
   sequence->appendable = true;
   if (sequence->seen == 0) sequence->origin = origin | 2;
+}
+
+void SequenceTable::Restored(uint64_t id, bool owns_tail) {
+  Sequence& sequence = sequences_[Row(id)];
+  sequence.arriving = false;
+  sequence.owns_tail = owns_tail;
 }
 
 void SequenceTable::Drop(const Held& held) {

@@ -226,9 +226,7 @@ absl::StatusOr<const SequenceTable::StepPlan*> SequenceTable::Append(
   plan.header.padded_sequences = std::max(plan.header.sequences, request.pad_sequences());
   plan.header.padded_tokens = std::max(plan.header.tokens, request.pad_tokens());
 
-  std::array<uint32_t, kernels::kMaxPools> counts = {};
-  for (const Wanted& wanted : wanted_) ++counts[plan.entries[wanted.entry].pool];
-  ABSL_RETURN_IF_ERROR(CheckPages(counts, /*idle=*/false));
+  ABSL_RETURN_IF_ERROR(CheckStepPages(plan));
 
   TakePages(draft_);
   Step& step = Slot(++last_step_);

@@ -16,6 +16,13 @@ prometheus::Counter& TransferCounter(Metrics& metrics, const std::string& direct
 
 }  // namespace
 
+SequenceStore::State::State(const Cache& cache, runtime::Stream& stream)
+    : arrivals(cache.model() != nullptr ? cache.model()->layers().rbegin()->index() : 0),
+      weights(cache, stream, [this] {
+        return managed != nullptr &&
+               managed->WithTable([](const SequenceTable& table) { return table.HasTokens(); });
+      }) {}
+
 SequenceStore::SequenceStore(Core& core)
     : core_(core),
       steps_(core.metrics()),
@@ -37,7 +44,7 @@ absl::StatusOr<SequenceStore::Handle> SequenceStore::Open(std::shared_ptr<Cache>
     return Handle{std::move(cache), it->second};
   }
   std::erase_if(states_, [](const auto& entry) { return entry.first.expired(); });
-  auto state = std::make_shared<State>();
+  auto state = std::make_shared<State>(*cache, *stream_);
   if (cache->model() != nullptr && cache->model()->spec().managed()) {
     ABSL_ASSIGN_OR_RETURN(state->managed, ManagedCache::Create(*cache, *stream_, steps_));
   }
@@ -57,6 +64,22 @@ absl::StatusOr<SequenceStore::Handle> SequenceStore::OpenManaged(const std::stri
       absl::StrCat("cache ", Quoted(cache),
                    " has no sequences, as its engine hands out its pages; "
                    "create a cache from a model with `managed` set"));
+}
+
+absl::Status SequenceStore::Delete(const std::string& cache) {
+  ABSL_RETURN_IF_ERROR(core_.caches().Delete(cache));
+  if (copies_ != nullptr) copies_->CacheDeleted(cache);
+  return absl::OkStatus();
+}
+
+absl::Status SequenceStore::CheckWrite(std::span<const std::byte> to, std::string_view data) {
+  for (const std::shared_ptr<Cache>& cache : core_.caches().List()) {
+    const std::span<const std::byte> slab = cache->slab();
+    if (to.data() < slab.data() || to.data() >= slab.data() + slab.size()) continue;
+    ABSL_ASSIGN_OR_RETURN(const Handle handle, Open(cache));
+    return handle.state->weights.CheckWrite(to, data);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::GetStatusResponse> SequenceStore::Report() {

@@ -4,7 +4,10 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -13,6 +16,7 @@
 #include "service/sequences/arrivals.h"
 #include "service/sequences/managed_cache.h"
 #include "service/sequences/page_mover.h"
+#include "service/sequences/weights_record.h"
 
 namespace attnprep::service {
 
@@ -21,8 +25,21 @@ namespace attnprep::service {
 class SequenceStore {
  public:
   struct State {
+    State(const Cache& cache, runtime::Stream& stream);
+
     std::unique_ptr<ManagedCache> managed;  // Null unless the cache is managed.
     Arrivals arrivals;
+    WeightsRecord weights;
+  };
+  // Keeps sequences elsewhere, and must not bring back a key that has come to mean other tokens.
+  // It is told before the caller gets its reply.
+  class Copies {
+   public:
+    virtual ~Copies() = default;
+    // From position `kept` on, the key stands for other tokens. Without that it is new or released.
+    virtual void KeyChanged(const std::string& cache, const std::string& key,
+                            std::optional<uint32_t> kept) = 0;
+    virtual void CacheDeleted(const std::string& cache) = 0;
   };
   // Keeps a cache and its state alive, even if the cache is deleted.
   struct Handle {
@@ -43,6 +60,18 @@ class SequenceStore {
   absl::StatusOr<Handle> OpenManaged(const std::string& cache);
   absl::StatusOr<v1::GetStatusResponse> Report();
 
+  // As DeleteCache.
+  absl::Status Delete(const std::string& cache);
+  // Refuses a write to device memory that would change the weights under a cache's sequences.
+  absl::Status CheckWrite(std::span<const std::byte> to, std::string_view data);
+
+  // Call it before any RPC runs. `copies` must outlive them all.
+  void set_copies(Copies* copies) { copies_ = copies; }
+  void KeyChanged(const std::string& cache, const std::string& key,
+                  std::optional<uint32_t> kept = {}) {
+    if (copies_ != nullptr) copies_->KeyChanged(cache, key, kept);
+  }
+
   PageMover& mover() { return *mover_; }
   const TransferCounters& transferred() const { return transferred_; }
 
@@ -56,6 +85,7 @@ class SequenceStore {
   const TransferCounters transferred_;
   std::unique_ptr<runtime::Stream> stream_;  // Writes steps, and reads their outcomes.
   std::unique_ptr<PageMover> mover_;
+  Copies* copies_ = nullptr;
   absl::Mutex mutex_;
   // Made on first use, and dropped some time after their caches.
   std::map<std::weak_ptr<Cache>, std::shared_ptr<State>, std::owner_less<>> states_

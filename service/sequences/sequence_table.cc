@@ -18,6 +18,13 @@ using kernels::PageEntry;
 
 constexpr uint64_t kCreated = 1;  // The origin of a sequence from Create. 0 matches no request.
 
+// Not RESOURCE_EXHAUSTED, which tells a scheduler to wait for pages.
+absl::Status NeverFits(std::string_view what, uint32_t pages, const PagePool& pool) {
+  return absl::OutOfRangeError(absl::StrCat(
+      what, " ", pages, " pages of pool \"", pool.name(), "\", which has ", pool.capacity(),
+      " in all, so it can never fit; create the cache with a larger budget_bytes"));
+}
+
 }  // namespace
 
 SequenceTable::SequenceTable(const v1::Model& model, uint64_t first_serial)
@@ -123,6 +130,34 @@ void SequenceTable::Shorten(Sequence& sequence, uint32_t pages) {
 void SequenceTable::VoidSteps(Sequence& sequence) {
   ++sequence.epoch;
   sequence.scheduled = sequence.committed.length;
+  if (sequence.token_ids.size() > sequence.scheduled) sequence.token_ids.resize(sequence.scheduled);
+}
+
+absl::Status SequenceTable::RecordTokens(const v1::RecordTokensRequest& request) {
+  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(request.sequence()));
+  std::vector<uint32_t>& ids = sequence->token_ids;
+  const uint64_t end = uint64_t{request.start()} + request.token_ids_size();
+  if (request.start() > ids.size() || end > sequence->scheduled) {
+    return absl::OutOfRangeError(absl::StrCat("token_ids are for the positions from ",
+                                              request.start(), " to below ", end,
+                                              ", but the sequence has ", sequence->scheduled,
+                                              " tokens, of which ", ids.size(), " are recorded"));
+  }
+  ids.resize(std::max<uint64_t>(ids.size(), end));
+  std::ranges::copy(request.token_ids(), ids.begin() + request.start());
+  return absl::OkStatus();
+}
+
+std::span<const uint32_t> SequenceTable::TokenIds(uint64_t id) const {
+  const Sequence& sequence = sequences_[Row(id)];
+  return {sequence.token_ids.data(),
+          std::min<size_t>(sequence.token_ids.size(), sequence.committed.length)};
+}
+
+bool SequenceTable::HasTokens() const {
+  return std::ranges::any_of(rows_by_key_, [&](const auto& entry) {
+    return sequences_[entry.second].committed.length > 0;
+  });
 }
 
 bool SequenceTable::Release(uint64_t id) {
@@ -202,6 +237,8 @@ absl::StatusOr<uint64_t> SequenceTable::Fork(uint64_t id, std::string_view key,
   child.context.assign(parent->context.begin(),
                        parent->context.begin() + context.rule().Index(point.length));
   for (const int32_t page : child.context) context.Ref(page);
+  const std::span<const uint32_t> ids = TokenIds(id);
+  child.token_ids.assign(ids.begin(), ids.begin() + std::min<size_t>(ids.size(), point.length));
   child.committed = std::move(point);
   return child.id;
 }
@@ -250,6 +287,7 @@ absl::Status SequenceTable::CheckPages(const std::array<uint32_t, kernels::kMaxP
   for (size_t p = 0; p < pools_.size(); ++p) {
     const uint32_t free = idle ? pools_[p].idle(last_committed_) : pools_[p].free();
     if (wanted[p] <= free) continue;
+    if (wanted[p] > pools_[p].capacity()) return NeverFits("this takes", wanted[p], pools_[p]);
     problems.push_back(absl::StrCat("pool \"", pools_[p].name(), "\" is missing ", wanted[p] - free,
                                     " (needs ", wanted[p], ", has ", free, " free of ",
                                     pools_[p].capacity(), ")"));
@@ -257,6 +295,26 @@ absl::Status SequenceTable::CheckPages(const std::array<uint32_t, kernels::kMaxP
   if (problems.empty()) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       absl::StrCat("out of pages: ", absl::StrJoin(problems, "; ")));
+}
+
+absl::Status SequenceTable::CheckStepPages(const StepPlan& plan) const {
+  std::array<uint32_t, kernels::kMaxPools> counts = {};
+  for (const Wanted& wanted : wanted_) ++counts[plan.entries[wanted.entry].pool];
+  absl::Status status = CheckPages(counts, /*idle=*/false);
+  if (!absl::IsResourceExhausted(status)) return status;
+  const PagePool& context = pools_[kContextPool];
+  for (const kernels::StepRequest& request : plan.requests) {
+    const Sequence& sequence = sequences_[request.row];
+    // Until its next commit, a sequence that has to copy its last page holds both.
+    const bool twice = !sequence.owns_tail && request.start == sequence.committed.length &&
+                       request.start % context.rule().page_tokens() != 0;
+    const uint32_t end = request.start + request.tokens;
+    const uint32_t pages = context.rule().Pages(end) + (twice ? 1 : 0);
+    if (pages <= context.capacity()) continue;
+    return NeverFits(absl::StrCat("at ", end, " tokens, ", Quoted(sequence.key), " takes"), pages,
+                     context);
+  }
+  return status;
 }
 
 void SequenceTable::Report(v1::CacheStatus& status) const {

@@ -59,6 +59,13 @@ class SequenceTable {
   absl::Status Pin(uint64_t id, uint32_t length);
   absl::Status Unpin(uint64_t id, uint32_t length);
 
+  absl::Status RecordTokens(const v1::RecordTokensRequest& request);
+  // `id` names a sequence.
+  std::span<const uint32_t> TokenIds(uint64_t id) const;
+  bool Contains(uint64_t id) { return Lookup(id) != nullptr; }
+  // Whether any sequence has committed tokens.
+  bool HasTokens() const;
+
   // The plan stays valid until the next call.
   absl::StatusOr<const StepPlan*> Append(const v1::AppendRequest& request);
   // Whether Commit would take the request, if the step is yet to be committed; false if it has
@@ -76,12 +83,17 @@ class SequenceTable {
   absl::StatusOr<Held> Outline(const v1::ExportedSequence& description) const;
   // The sequence that an earlier import of the same `origin` made, if it is unchanged.
   std::optional<uint64_t> FindImported(std::string_view key, uint64_t origin) const;
-  // Gives `outline` idle pages, and makes a sequence of them that is still arriving. Only if it is
-  // `appendable` does it take steps before Arrived.
+  // Holds `pages`, with an idle page for each that has no number yet.
+  absl::Status Take(Held& pages);
+  // Takes `outline`, and makes a sequence of it that is still arriving. Only if it is `appendable`
+  // does it take steps before Arrived.
   absl::StatusOr<uint64_t> Adopt(const v1::ExportedSequence& description, bool appendable,
                                  Held& outline);
   void Arrived(uint64_t id, uint64_t origin);
   void Drop(const Held& held);
+  // For a sequence that is stored together with those that share its pages. `id` names one.
+  bool OwnsTail(uint64_t id) const { return sequences_[Row(id)].owns_tail; }
+  void Restored(uint64_t id, bool owns_tail);
 
   // Fills in all but what the cache itself knows.
   void Report(v1::CacheStatus& status) const;
@@ -114,6 +126,7 @@ class SequenceTable {
     Point previous;
     std::vector<int32_t> context;  // The full pages of the context pool, with a reference each.
     std::map<uint32_t, Point> checkpoints;
+    std::vector<uint32_t> token_ids;  // Of its first tokens, up to `scheduled`.
     std::string key;
     uint64_t origin = 0;  // Tells the request that made it, until it changes.
   };
@@ -161,6 +174,8 @@ class SequenceTable {
   void Shorten(Sequence& sequence, uint32_t pages);
   static void VoidSteps(Sequence& sequence);
   absl::Status CheckPages(const std::array<uint32_t, kernels::kMaxPools>& wanted, bool idle) const;
+  // The same for a step that is planned, and whose new pages are in wanted_.
+  absl::Status CheckStepPages(const StepPlan& plan) const;
 
   Step& Slot(uint64_t step) { return steps_[step % kernels::kStepSlots]; }
   static std::span<const kernels::PageEntry> HeldBy(const Step& step, uint32_t member);

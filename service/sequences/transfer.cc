@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "runtime/text.h"
 #include "service/differences.h"
+#include "service/model/config.h"
 #include "service/sequences/export_format.h"
 
 namespace attnprep::service {
@@ -15,11 +16,15 @@ namespace {
 constexpr uint64_t kVectorBytes = sizeof(kernels::PageVector);
 constexpr uint64_t kPieceVectors = (1 << 20) / kVectorBytes;
 
-// `exported` has neither checksums nor a sequence.
-absl::Status CheckFits(const v1::ExportHeader& exported, const PagePlan& plan) {
+// `exported` has only a config and views.
+absl::Status CheckFits(v1::ExportHeader exported, const PagePlan& plan) {
   // Comparing field by field takes as long as moving megabytes.
   if (exported.SerializeAsString() == plan.header.SerializeAsString()) return absl::OkStatus();
-  const std::string differences = Differences(exported, plan.header);
+  v1::ExportHeader own = plan.header;
+  for (v1::ExportHeader* header : {&exported, &own}) {
+    *header->mutable_config() = StoredPart(header->config());
+  }
+  const std::string differences = Differences(exported, own);
   if (differences.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       "the export does not fit the cache or the pages. From the export to them:\n", differences));
@@ -36,6 +41,7 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
                                                                 ? store.OpenManaged(source.cache())
                                                                 : store.Open(source.cache()));
   std::unique_ptr<Exporter> exporter(new Exporter(store, handle));
+  ABSL_ASSIGN_OR_RETURN(v1::WeightsIdentity weights, handle.state->weights.Identity());
   PagePlan& plan = exporter->plan_;
   if (source.sequence() == 0) {
     ABSL_ASSIGN_OR_RETURN(plan, PlanPages(*handle.cache, source.pages(), "source.pages", false));
@@ -47,7 +53,18 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
     ABSL_ASSIGN_OR_RETURN(plan, PlanSequence(*handle.cache, exporter->held_));
     *plan.header.mutable_sequence() = std::move(sequence);
   }
-  for (size_t i = 0; i < plan.layers.size(); ++i) plan.header.add_checksums(0);
+  *plan.header.mutable_weights() = std::move(weights);
+  plan.header.mutable_checksums()->resize(static_cast<int>(plan.layers.size()), 0);
+  return exporter;
+}
+
+absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
+                                                         const SequenceStore::Handle& handle,
+                                                         const SequenceTable::Held& pages) {
+  std::unique_ptr<Exporter> exporter(new Exporter(store, handle));
+  PagePlan& plan = exporter->plan_;
+  ABSL_ASSIGN_OR_RETURN(plan, PlanSequence(*handle.cache, pages));
+  plan.header.mutable_checksums()->resize(static_cast<int>(plan.layers.size()), 0);
   return exporter;
 }
 
@@ -100,19 +117,26 @@ absl::Status Exporter::Stream(absl::FunctionRef<absl::Status(std::string_view)> 
 
 absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(SequenceStore& store,
                                                          const v1::ImportTarget& target) {
-  ABSL_ASSIGN_OR_RETURN(SequenceStore::Handle handle, store.Open(target.cache()));
-  if (!target.transfer().empty()) {
-    ABSL_RETURN_IF_ERROR(Prefixed("target.", Arrivals::CheckName(target.transfer())));
-    handle.state->arrivals.Restart(target.transfer());
-  }
-  return std::unique_ptr<Importer>(new Importer(store, std::move(handle), target));
+  ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, store.Open(target.cache()));
+  std::unique_ptr<Importer> importer(new Importer(store, handle, target));
+  if (target.transfer().empty()) return importer;
+  ABSL_RETURN_IF_ERROR(Prefixed("target.", Arrivals::CheckName(target.transfer())));
+  std::string pages;
+  for (const v1::Pages& list : target.pages()) pages += list.SerializeAsString();
+  ABSL_ASSIGN_OR_RETURN(importer->sender_, handle.state->arrivals.Join(target.transfer(), pages));
+  return importer;
+}
+
+absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(SequenceStore& store,
+                                                         const SequenceStore::Handle& handle,
+                                                         const SequenceTable::Held& pages) {
+  std::unique_ptr<Importer> importer(new Importer(store, handle, {}));
+  ABSL_ASSIGN_OR_RETURN(importer->plan_, PlanSequence(*handle.cache, pages));
+  importer->planned_ = true;
+  return importer;
 }
 
 Importer::~Importer() {
-  if (!finished_ && !target_.transfer().empty()) {
-    handle_.state->arrivals.Fail(target_.transfer(),
-                                 status_.ok() ? absl::CancelledError("it was cancelled") : status_);
-  }
   if (!held_.empty()) {
     handle_.managed()->WithTable([&](SequenceTable& table) {
       if (!finished_) table.Release(result_.sequence());
@@ -121,9 +145,31 @@ Importer::~Importer() {
   } else if (!finished_ && prologue_bytes_ != 0 && !target_.pages().empty()) {
     store_.mover().Unpack(plan_, 0, plan_.vectors(), nullptr, checksums_).IgnoreError();
   }
+  // Last, so that a new attempt which this sets off finds the key free and keeps its pages.
+  if (sender_ == 0) return;
+  Arrivals& arrivals = handle_.state->arrivals;
+  const absl::Status why = status_.ok() ? absl::CancelledError("it was cancelled") : status_;
+  if (absl::IsAlreadyExists(why)) {
+    arrivals.Leave(target_.transfer(), sender_, why);
+  } else {
+    arrivals.Fail(target_.transfer(), sender_, why);
+  }
 }
 
-absl::Status Importer::BeginSequence(v1::ExportHeader& header, uint64_t checksum) {
+void Importer::Signal(uint32_t layer) {
+  if (sender_ != 0) handle_.state->arrivals.Signal(target_.transfer(), sender_, layer);
+  if (layer == Arrivals::kAllLayers) sender_ = 0;
+}
+
+absl::Status Importer::Admit(const v1::WeightsIdentity& weights) {
+  ABSL_ASSIGN_OR_RETURN(admission_, handle_.state->weights.Admit(target_.accept_other_weights()
+                                                                     ? v1::WeightsIdentity()
+                                                                     : weights));
+  return absl::OkStatus();
+}
+
+absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::WeightsIdentity& weights,
+                                     uint64_t checksum) {
   if (handle_.managed() == nullptr || !target_.pages().empty()) {
     return absl::FailedPreconditionError(
         "the export holds a sequence, so the target must be a managed cache, without pages");
@@ -140,6 +186,9 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, uint64_t checksum
   ABSL_RETURN_IF_ERROR(Prefixed("the export's ", outline.status()));
   ABSL_ASSIGN_OR_RETURN(plan_, PlanSequence(*handle_.cache, *outline));
   ABSL_RETURN_IF_ERROR(CheckFits(header, plan_));
+  if (sequence.length() > 0) {
+    ABSL_RETURN_IF_ERROR(Admit(weights));
+  }
   ABSL_ASSIGN_OR_RETURN(
       const uint64_t id, managed.WithTable([&](SequenceTable& table) -> absl::StatusOr<uint64_t> {
         const std::optional<uint64_t> earlier = table.FindImported(sequence.key(), origin_);
@@ -148,8 +197,13 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, uint64_t checksum
         return table.Adopt(sequence, /*appendable=*/!target_.transfer().empty(), *outline);
       }));
   result_.set_sequence(id);
-  if (repeated_) return absl::OkStatus();
+  if (sender_ != 0) handle_.state->arrivals.Identify(target_.transfer(), sender_, id);
+  if (repeated_) {
+    Signal(Arrivals::kAllLayers);
+    return absl::OkStatus();
+  }
   held_ = *std::move(outline);
+  store_.KeyChanged(target_.cache(), sequence.key());
   ABSL_ASSIGN_OR_RETURN(plan_, PlanSequence(*handle_.cache, held_));
   return absl::OkStatus();
 }
@@ -159,11 +213,17 @@ absl::Status Importer::Begin(std::string_view prologue) {
   v1::ExportHeader& header = read.header;
   expected_.assign(header.checksums().begin(), header.checksums().end());
   header.clear_checksums();
-  if (header.has_sequence()) {
-    ABSL_RETURN_IF_ERROR(BeginSequence(header, read.checksum));
+  const v1::WeightsIdentity weights = std::move(*header.mutable_weights());
+  header.clear_weights();
+  if (planned_) {
+    header.clear_sequence();
+    ABSL_RETURN_IF_ERROR(CheckFits(header, plan_));
+  } else if (header.has_sequence()) {
+    ABSL_RETURN_IF_ERROR(BeginSequence(header, weights, read.checksum));
   } else {
     ABSL_ASSIGN_OR_RETURN(plan_, PlanPages(*handle_.cache, target_.pages(), "target.pages", true));
     ABSL_RETURN_IF_ERROR(CheckFits(header, plan_));
+    ABSL_RETURN_IF_ERROR(Admit(weights));
   }
   if (expected_.size() != plan_.layers.size()) {
     return absl::DataLossError(absl::StrCat("the export is damaged: it has ", expected_.size(),
@@ -185,7 +245,7 @@ absl::Status Importer::Advance(uint64_t end, const std::byte* from) {
       return absl::DataLossError(
           absl::StrCat("the export is damaged: layer ", layer, " does not match its checksum"));
     }
-    if (!target_.transfer().empty()) handle_.state->arrivals.Signal(target_.transfer(), layer);
+    Signal(layer);
   }
   return absl::OkStatus();
 }
@@ -257,9 +317,7 @@ absl::StatusOr<v1::ImportResponse> Importer::Finish() {
     handle_.managed()->WithTable(
         [&](SequenceTable& table) { table.Arrived(result_.sequence(), origin_); });
   }
-  if (!target_.transfer().empty()) {
-    handle_.state->arrivals.Signal(target_.transfer(), Arrivals::kAllLayers);
-  }
+  Signal(Arrivals::kAllLayers);
   finished_ = true;
   store_.transferred().imported.Increment(static_cast<double>(bytes));
   return result_;

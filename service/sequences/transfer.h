@@ -24,6 +24,10 @@ class Exporter {
  public:
   static absl::StatusOr<std::unique_ptr<Exporter>> Open(SequenceStore& store,
                                                         const v1::ExportSource& source);
+  // Of a managed cache's `pages`, which the caller keeps from changing.
+  static absl::StatusOr<std::unique_ptr<Exporter>> Open(SequenceStore& store,
+                                                        const SequenceStore::Handle& handle,
+                                                        const SequenceTable::Held& pages);
   ~Exporter();
 
   uint64_t bytes() const;
@@ -50,6 +54,10 @@ class Importer {
  public:
   static absl::StatusOr<std::unique_ptr<Importer>> Open(SequenceStore& store,
                                                         const v1::ImportTarget& target);
+  // Into a managed cache's `pages`, which the caller holds. It makes no sequence.
+  static absl::StatusOr<std::unique_ptr<Importer>> Open(SequenceStore& store,
+                                                        const SequenceStore::Handle& handle,
+                                                        const SequenceTable::Held& pages);
   ~Importer();
 
   // The export's next bytes.
@@ -64,7 +72,10 @@ class Importer {
   absl::Status Consume();
   absl::Status Read(std::span<const std::byte> source);
   absl::Status Begin(std::string_view prologue);
-  absl::Status BeginSequence(v1::ExportHeader& header, uint64_t checksum);
+  absl::Status BeginSequence(v1::ExportHeader& header, const v1::WeightsIdentity& weights,
+                             uint64_t checksum);
+  absl::Status Admit(const v1::WeightsIdentity& weights);
+  void Signal(uint32_t layer);
   // Takes the payload up to vector `end`, and verifies the layers that this completes.
   absl::Status Advance(uint64_t end, const std::byte* from);
   absl::Status Truncated(uint64_t bytes) const;
@@ -72,6 +83,9 @@ class Importer {
   SequenceStore& store_;
   const SequenceStore::Handle handle_;
   const v1::ImportTarget target_;
+  bool planned_ = false;  // The caller gave the pages, so plan_ is there from the start.
+  uint64_t sender_ = 0;   // In the cache's arrivals, until it has signalled all layers.
+  WeightsRecord::Admission admission_;
   absl::Status status_;
   std::string pending_;  // Bytes from Write that cannot be used yet.
 

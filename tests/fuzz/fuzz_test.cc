@@ -251,6 +251,8 @@ class Seeds {
     Add("SequenceService.Fork", one + "key: 'c' length: 2");
     Add("SequenceService.Truncate", one + "length: 3");
     Add("SequenceService.Pin", one + "length: 3");
+    Add("SequenceService.RecordTokens", one + "token_ids: [7, 8]");
+    Add("SequenceService.DeclareWeights", managed + "id: 'w'");
     Add("SequenceService.ExportTo", on + "source {" + one + "} target" + tensor);
     Add("SequenceService.ExportTo", "source { cache: 'plain' pages" + pages(1) + "}");
     Add("SequenceService.ImportFrom", on + "target {" + managed + "} source" + tensor);

@@ -3,7 +3,9 @@
 #include "gmock/gmock.h"
 #include "google/protobuf/text_format.h"
 #include "gtest/gtest.h"
+#include "service/model/budget.h"
 #include "service/model/model.h"
+#include "service/options.h"
 #include "service/slab_plan.h"
 #include "tests/service/fixture.h"
 
@@ -82,8 +84,19 @@ TEST(PlanTest, LongerContextsGetMoreOfTheBudget) {
   EXPECT_GT(documents.pools(0).pages(), 2 * chat.pools(0).pages());
   EXPECT_LT(documents.pools(1).pages(), chat.pools(1).pages() / 2);
   const v1::Model sized =
-      Must(Plan("preset: 'glm-5' max_sequences: 3 expected_context: 6400")).model;
+      Must(Plan("preset: 'glm-5' max_sequences: 3 expected_context: 6400 max_context: 8192")).model;
   EXPECT_EQ(sized.pools(0).pages(), 1 + 3 * 100);
+}
+
+TEST(PlanTest, TheDefaultsCoverEachPresetsLongestContext) {
+  for (const std::string preset : {"deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5",
+                                   "glm-5.2", "glm-5.3-flash"}) {
+    const v1::Model model = Must(Plan("preset: '" + preset + "' max_sequences: 1")).model;
+    EXPECT_GT((model.pools(0).pages() - 1) * model.pools(0).page_tokens(),
+              model.config().max_position_embeddings())
+        << preset;
+    EXPECT_LE(WorkspaceBytes(model), MiB(kDefaultWorkspaceMib)) << preset;
+  }
 }
 
 TEST(PlanTest, TakesARanksHeadsAndLayers) {

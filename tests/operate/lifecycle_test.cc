@@ -141,33 +141,36 @@ TEST_P(LifecycleTest, AStepThatNeverEndsIsDroppedAfterTheTimeout) {
   EXPECT_EQ(Must(Sequences(Connect()->channel(), "kv").Get("chat")).scheduled_length(), 5);
 }
 
-TEST_P(LifecycleTest, ASnapshotIsLoadedOnceAndOnlyIfItIsComplete) {
+TEST_P(LifecycleTest, AfterACrashTheSnapshotIsBackWithoutWhatWasReleased) {
   SaveTwo();
   Start({Snapshots()});
-  EXPECT_EQ(Keys().size(), 2);
   EXPECT_TRUE(RefusesToStart({Snapshots()}, "another service uses"));
+  {
+    const Sequences sequences(Connect()->channel(), "kv");
+    ASSERT_OK(sequences.Release({Must(sequences.Get("a")).id()}));
+  }
   KillService();
-  // As if a service had died while it saved.
-  fs::copy(folder_ / "state/loaded", folder_ / "state/partial", fs::copy_options::recursive);
   Start({Snapshots(), DeclareToy()});
-  EXPECT_THAT(Keys(), testing::IsEmpty());
-  EXPECT_EQ(service().process().Stop(SIGTERM), 0);
+  EXPECT_THAT(Keys(), testing::ElementsAre("b"));
 }
 
-TEST_P(LifecycleTest, WhatIsDamagedOrOfAnotherModelIsSkipped) {
+TEST_P(LifecycleTest, WhatIsDamagedOrOfAnotherModelIsSkippedAndKept) {
   SaveTwo();
   const std::string first = folder_ / "state/snapshot/0/000000.export";
   fs::resize_file(first, fs::file_size(first) - 1);
-  Start({Snapshots()});
-  EXPECT_THAT(Keys(), testing::ElementsAre("b"));
   Start({Snapshots(), DeclareToy("deepseek_v32")});
   EXPECT_THAT(Keys(), testing::IsEmpty());
-  EXPECT_TRUE(fs::exists(folder_ / "state/loaded/0/000000.export"));
+  ASSERT_EQ(service().process().Stop(SIGTERM), 0);
+  Start({Snapshots(), DeclareToy()});
+  EXPECT_THAT(Keys(), testing::ElementsAre("b"));
+  EXPECT_EQ(Metric("attnprep_snapshot_skipped_sequences"), 1);
+  ASSERT_EQ(service().process().Stop(SIGTERM), 0);
+  EXPECT_TRUE(fs::exists(first));
 }
 
 TEST_P(LifecycleTest, ASnapshotThatCannotBeWrittenFailsTheExit) {
   Start({Snapshots()});
-  fs::create_directories(folder_ / "state/snapshot/in the way");
+  std::ofstream(folder_ / "state/snapshot") << "in the way";
   const int status = service().process().Stop(SIGTERM);
   EXPECT_TRUE(WIFEXITED(status) && WEXITSTATUS(status) == 1) << status;
   KillService();

@@ -111,11 +111,47 @@ TEST_F(TableTest, OutOfPagesChangesNothingAndSaysHowMany) {
   table_.emplace(Flash(/*context_pages=*/5), 0);
   const uint64_t a = Must(table_->Create("a"));
   const uint64_t b = Must(table_->Create("b"));
-  EXPECT_FAILS(table_->Append(Request({{a, 1024}, {b, 1024}})), kResourceExhausted,
+  Extend(b, 768);
+  const std::vector<uint32_t> used = Used();
+  EXPECT_FAILS(table_->Append(Request({{a, 1024}, {b, 256}})), kResourceExhausted,
                R"(pool "context" is missing 3)");
-  EXPECT_THAT(Used(), ElementsAre(0, 0, 0, 0));
+  EXPECT_EQ(Used(), used);
   EXPECT_EQ(table_->Describe(a).scheduled_length(), 0);
-  EXPECT_OK(table_->Append(Request({{a, 1024}, {b, 256}})));
+  EXPECT_OK(table_->Append(Request({{a, 256}, {b, 256}})));
+}
+
+TEST_F(TableTest, AStepThatCanNeverFitIsNotToldToWait) {
+  table_.emplace(Flash(/*context_pages=*/5), 0);
+  const uint64_t a = Must(table_->Create("a"));
+  const uint64_t b = Must(table_->Create("b"));
+  EXPECT_FAILS(table_->Append(Request({{a, 1024}, {b, 1024}})), kOutOfRange, "budget_bytes");
+  Extend(a, 1280);
+  EXPECT_FAILS(table_->Append(Request({{a, 1}})), kOutOfRange, "at 1281 tokens");
+  EXPECT_FAILS(table_->Append(Request({{b, 1}})), kResourceExhausted, "is missing 1");
+}
+
+TEST_F(TableTest, TheDefaultBudgetHoldsAllSequencesWithAllStepsInFlight) {
+  for (const bool row_state : {false, true}) {
+    for (const auto& [count, chunk] : std::vector<std::pair<uint32_t, uint32_t>>{
+             {1, 8192}, {3, 2730}, {64, 1}, {64, 6}, {64, 127}, {256, 31}}) {
+      v1::ModelSpec spec;
+      spec.set_preset("deepseek-v4-flash");
+      spec.set_row_state(row_state);
+      spec.set_max_sequences(count);
+      spec.set_max_draft_tokens(6);
+      const uint32_t steps = std::max(12U, 300 / chunk);
+      spec.set_expected_context(steps * chunk);
+      table_.emplace(Must(PlanModel(spec)).model, 0);
+      std::vector<std::pair<uint64_t, uint32_t>> batch;
+      while (batch.size() < count) {
+        batch.emplace_back(Must(table_->Create(absl::StrCat(batch.size()))), chunk);
+      }
+      for (uint32_t step = 1; step <= steps; ++step) {
+        if (step > kernels::kStepSlots) Must(Commit(step - kernels::kStepSlots));
+        ASSERT_OK(table_->Append(Request(batch))) << count << " x " << chunk << ", step " << step;
+      }
+    }
+  }
 }
 
 TEST_F(TableTest, RepeatedCallsDoNoHarm) {

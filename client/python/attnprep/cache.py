@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import TYPE_CHECKING
 
 import torch
 
 from attnprep import errors
 from attnprep._encoding import TORCH_DTYPES
-from attnprep.v1 import cache_pb2, tensor_pb2, view_pb2
+from attnprep.v1 import cache_pb2, service_pb2, tensor_pb2, view_pb2
 
 if TYPE_CHECKING:
     from attnprep.client import Client
@@ -92,6 +93,15 @@ class Cache:
     def close(self) -> None:
         """Lets go of the mapping, which ends with the last of its tensors. The cache stays."""
         self._slab = None
+
+    def _write_weight(self, name: str, values: torch.Tensor) -> None:
+        """Through the service, which refuses other values than those that made its sequences."""
+        values = values.detach().to("cpu", torch.float32).contiguous()
+        data = ctypes.string_at(values.data_ptr(), values.nbytes)
+        if self.client.device.type == "cuda":  # Queued work may still read the old ones.
+            torch.cuda.current_stream(self.client.device).synchronize()
+        request = service_pb2.WriteTensorRequest(tensor=self.proto.tensors[name], data=data)
+        self.client._connection.call(request)
 
     def _find(self, name: str) -> view_pb2.View:
         if name not in self._views:

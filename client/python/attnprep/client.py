@@ -23,6 +23,18 @@ from attnprep.v1 import cache_pb2, service_pb2
 _parse = service_pb2.RunResponse.FromString
 
 
+def _without_quantization(config_json: bytes) -> bytes:
+    """A quantizer's table of every matrix can outgrow a message, and does not change attention."""
+
+    def kept(fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if "quantization" not in key}
+
+    try:
+        return json.dumps(json.loads(config_json, object_hook=kept)).encode()
+    except ValueError:
+        return config_json  # For the service to judge.
+
+
 class Client:
     """A connection to a service on this machine. Thread-safe: calls take turns.
 
@@ -81,6 +93,8 @@ class Client:
             model["config_json"] = json.dumps(config).encode()
         elif config is not None:
             model["config_json"] = Path(config).read_bytes()
+        if len(model.get("config_json", b"")) > self.server.max_message_bytes // 2:
+            model["config_json"] = _without_quantization(model["config_json"])
         if ("preset" in model) + (config is not None) > 1 or (layout is None) == (not model):
             raise errors.InvalidArgumentError("give one of layout, config and preset")
         request = service_pb2.CreateCacheRequest(name=name, open_existing=open_existing)

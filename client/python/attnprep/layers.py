@@ -135,8 +135,8 @@ class Layers:
                     f"layer {layer}'s {name} has shape {list(weight.shape)}, but must have "
                     f"{list(targets[name].shape)}"
                 )
-        for name, target in targets.items():
-            target.copy_(weights[name].detach())
+        for name in targets:
+            self.cache._write_weight(f"layers.{layer}.{name}", weights[name])
 
     def batch_of(self, step: sequences_pb2.Step, decode_requests: int | None = None) -> Batch:
         """Returns the batch of a managed cache's step. `begin` fills its tensors."""

@@ -179,6 +179,32 @@ class _Sequences:
         return response.sequence
 
     @_exchange
+    def record_tokens(self, sequence: int, start: int, token_ids: Iterable[int]) -> _Exchange[None]:
+        """Notes the ids of tokens that are committed or scheduled, from position `start` on."""
+        yield pb.RecordTokensRequest(
+            cache=self.cache, sequence=sequence, start=start, token_ids=token_ids
+        )
+
+    @_exchange
+    def token_ids(self, key: str | bytes) -> _Exchange[list[int]]:
+        """Returns the ids of a sequence's committed tokens, as far as they were recorded."""
+        response: pb.GetSequenceResponse = yield pb.GetSequenceRequest(
+            cache=self.cache, key=_key(key), with_token_ids=True
+        )
+        return list(response.token_ids)
+
+    @_exchange
+    def declare_weights(self, weights_id: str, *, keep_sequences: bool = False) -> _Exchange[None]:
+        """Names the engine's weights, such as by `attnprep.fingerprint`.
+
+        Raises `FailedPreconditionError` if others made the cache's sequences. With
+        `keep_sequences` those go on under this id, and under the weights that are set next.
+        """
+        yield pb.DeclareWeightsRequest(
+            cache=self.cache, id=weights_id, keep_sequences=keep_sequences
+        )
+
+    @_exchange
     def status(self) -> _Exchange[pb.CacheStatus]:
         """Reports the use of the cache and of its pools."""
         return (yield from self._status())
@@ -195,10 +221,12 @@ class _Sequences:
         return self._stubs[transfer_pb2.ExportRequest](transfer_pb2.ExportRequest(source=source))
 
     def _pieces(
-        self, file: BinaryIO, key: str | bytes, failures: list[Exception]
+        self, file: BinaryIO, key: str | bytes, other_weights: bool, failures: list[Exception]
     ) -> Iterator[transfer_pb2.ImportRequest]:
         """gRPC hides what an iterator raises, so a failed read goes into `failures`."""
-        target = transfer_pb2.ImportTarget(cache=self.cache, key=_key(key))
+        target = transfer_pb2.ImportTarget(
+            cache=self.cache, key=_key(key), accept_other_weights=other_weights
+        )
         yield transfer_pb2.ImportRequest(target=target)
         try:
             while data := file.read(_PIECE_BYTES):
@@ -229,12 +257,14 @@ class Sequences(_Sequences):
         except grpc.RpcError as error:
             raise errors.from_rpc(error) from None
 
-    def load(self, file: BinaryIO, key: str | bytes = b"") -> int:
+    def load(
+        self, file: BinaryIO, key: str | bytes = b"", *, accept_other_weights: bool = False
+    ) -> int:
         """Imports what `save` wrote, by default under its old key, and returns the new id."""
         failures: list[Exception] = []
         try:
             stub = self._stubs[transfer_pb2.ImportRequest]
-            return int(stub(self._pieces(file, key, failures)).sequence)
+            return int(stub(self._pieces(file, key, accept_other_weights, failures)).sequence)
         except grpc.RpcError as error:
             raise (failures[0] if failures else errors.from_rpc(error)) from None
 
@@ -274,10 +304,12 @@ class AsyncSequences(_Sequences):
         except grpc.RpcError as error:
             raise errors.from_rpc(error) from None
 
-    async def load(self, file: BinaryIO, key: str | bytes = b"") -> int:
+    async def load(
+        self, file: BinaryIO, key: str | bytes = b"", *, accept_other_weights: bool = False
+    ) -> int:
         """As `Sequences.load`."""
         failures: list[Exception] = []
-        pieces = self._pieces(file, key, failures)
+        pieces = self._pieces(file, key, accept_other_weights, failures)
 
         async def read() -> AsyncIterator[transfer_pb2.ImportRequest]:
             while (piece := await asyncio.to_thread(lambda: next(pieces, None))) is not None:

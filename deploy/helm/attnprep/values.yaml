@@ -28,7 +28,7 @@ gpu:
 #     model: {preset: deepseek-v4-flash, managed: true, budget_bytes: 40000000000}
 caches: {}
 
-# More flags of `attnprep serve`, such as `workspace_mib: 2048`.
+# More flags of `attnprep serve`, such as `workspace_mib: 8192`.
 flags: {}
 
 # Of each sidecar. A CPU limit would throttle it in the middle of a step.

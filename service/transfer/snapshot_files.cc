@@ -1,0 +1,121 @@
+#include "service/transfer/snapshot_files.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <string>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "runtime/files.h"
+#include "runtime/text.h"
+#include "service/options.h"
+
+namespace attnprep::service::snapshot_files {
+namespace {
+
+absl::Status FileStatus(std::error_code error, std::string_view verb, const fs::path& path) {
+  if (!error) return absl::OkStatus();
+  return absl::ErrnoToStatus(error.value(),
+                             absl::StrCat("cannot ", verb, " ", Quoted(path.native())));
+}
+
+// A message follows a line with its checksum.
+std::string ChecksumLine(std::string_view bytes) {
+  return absl::StrFormat("%08x\n", static_cast<uint32_t>(absl::ComputeCrc32c(bytes)));
+}
+
+}  // namespace
+
+fs::path Numbered(const fs::path& folder, uint32_t number, std::string_view extension) {
+  return folder / absl::StrFormat("%06d%s", number, extension);
+}
+
+std::optional<uint32_t> NumberOf(const fs::path& file) {
+  uint32_t number = 0;
+  if (!absl::SimpleAtoi(file.stem().native(), &number)) return std::nullopt;
+  for (const std::string_view extension : {kExport, kRecord, kReleased, kSuperseded}) {
+    if (file == Numbered(file.parent_path(), number, extension)) return number;
+  }
+  return std::nullopt;
+}
+
+bool Exists(const fs::path& path) {
+  std::error_code unknown;
+  return fs::exists(path, unknown);
+}
+
+std::vector<fs::path> Entries(const fs::path& folder) {
+  std::error_code missing;
+  std::vector<fs::path> entries(fs::directory_iterator(folder, missing), {});
+  std::ranges::sort(entries);
+  return entries;
+}
+
+std::vector<fs::path> OwnFiles(const fs::path& folder) {
+  static constexpr std::string_view kNames[] = {kVersionFile, kCacheFile, kWeightsFile,
+                                                kIndexFile,   kInUseFile, kFailedFile};
+  std::vector<fs::path> files = Entries(folder);
+  std::erase_if(files, [](const fs::path& file) {
+    return !NumberOf(file) && std::ranges::count(kNames, file.filename().native()) == 0;
+  });
+  return files;
+}
+
+absl::Status MakeFolder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  return FileStatus(error, "make", path);
+}
+
+absl::Status Rename(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+  return FileStatus(error, "rename", from);
+}
+
+absl::Status SyncFolder(const fs::path& path) {
+  ABSL_ASSIGN_OR_RETURN(const auto folder, runtime::File::Open(path, O_RDONLY | O_DIRECTORY));
+  return folder->Sync();
+}
+
+absl::Status Remove(const fs::path& path) {
+  std::error_code error;
+  fs::remove(path, error);
+  return FileStatus(error, "remove", path);
+}
+
+absl::Status RemoveOwnFiles(const fs::path& folder) {
+  absl::Status status;
+  for (const fs::path& file : OwnFiles(folder)) status.Update(Remove(file));
+  if (Entries(folder).empty()) status.Update(Remove(folder));
+  return status;
+}
+
+absl::Status Mark(const fs::path& path) {
+  return runtime::File::Open(path, O_WRONLY | O_CREAT).status();
+}
+
+absl::Status WriteFile(const fs::path& path, absl::FunctionRef<absl::Status(Sink)> contents) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, runtime::File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
+  ABSL_RETURN_IF_ERROR(contents([&](std::string_view piece) { return file->Write(piece); }));
+  return file->Sync();
+}
+
+absl::Status WriteMessage(const fs::path& path, const google::protobuf::Message& message) {
+  const std::string bytes = message.SerializeAsString();
+  return WriteFile(path, [&](Sink sink) { return sink(ChecksumLine(bytes) + bytes); });
+}
+
+absl::Status ReadMessage(const fs::path& path, google::protobuf::Message& message) {
+  ABSL_ASSIGN_OR_RETURN(const std::string file, runtime::ReadFile(path, MiB(2047)));
+  const std::string_view bytes = std::string_view(file).substr(file.find('\n') + 1);
+  if (file.starts_with(ChecksumLine(bytes)) && message.ParseFromString(bytes)) {
+    return absl::OkStatus();
+  }
+  return absl::DataLossError(Quoted(path.native()) + " is damaged");
+}
+
+}  // namespace attnprep::service::snapshot_files

@@ -1,0 +1,63 @@
+// The files in a snapshot's folder. docs/deployment.md says what each holds.
+#ifndef ATTNPREP_SERVICE_TRANSFER_SNAPSHOT_FILES_H_
+#define ATTNPREP_SERVICE_TRANSFER_SNAPSHOT_FILES_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "google/protobuf/message.h"
+
+namespace attnprep::service::snapshot_files {
+
+namespace fs = std::filesystem;
+using Sink = absl::FunctionRef<absl::Status(std::string_view)>;
+
+// Raise it with any change that an earlier release would misread.
+inline constexpr uint32_t kCurrentVersion = 2;
+
+inline constexpr std::string_view kVersionFile = "version";  // Absent in version 1.
+inline constexpr std::string_view kCacheFile = "cache.pb";
+inline constexpr std::string_view kWeightsFile = "weights.pb";
+inline constexpr std::string_view kIndexFile = "index.pb";
+// Extensions of numbered files. In version 1 an export is a whole sequence, and later a segment.
+inline constexpr std::string_view kExport = ".export";
+inline constexpr std::string_view kRecord = ".sequence";
+// Empty files, which say what has become of a sequence or of the whole.
+inline constexpr std::string_view kReleased = ".released";
+inline constexpr std::string_view kSuperseded = ".superseded";
+inline constexpr std::string_view kInUseFile = "in_use";
+inline constexpr std::string_view kFailedFile = "failed";
+
+fs::path Numbered(const fs::path& folder, uint32_t number, std::string_view extension);
+// The number of a file that Numbered names.
+std::optional<uint32_t> NumberOf(const fs::path& file);
+
+bool Exists(const fs::path& path);
+// Sorted. Empty if the folder cannot be read.
+std::vector<fs::path> Entries(const fs::path& folder);
+// Those entries whose names a service gives.
+std::vector<fs::path> OwnFiles(const fs::path& folder);
+
+absl::Status MakeFolder(const fs::path& path);
+absl::Status Rename(const fs::path& from, const fs::path& to);
+absl::Status SyncFolder(const fs::path& path);
+// Of a file, which may be gone already.
+absl::Status Remove(const fs::path& path);
+// Removes OwnFiles, and the folder if that was all.
+absl::Status RemoveOwnFiles(const fs::path& folder);
+
+// Makes an empty file, unless it is there.
+absl::Status Mark(const fs::path& path);
+// These return once the new file is on the disk.
+absl::Status WriteFile(const fs::path& path, absl::FunctionRef<absl::Status(Sink)> contents);
+absl::Status WriteMessage(const fs::path& path, const google::protobuf::Message& message);
+absl::Status ReadMessage(const fs::path& path, google::protobuf::Message& message);
+
+}  // namespace attnprep::service::snapshot_files
+
+#endif  // ATTNPREP_SERVICE_TRANSFER_SNAPSHOT_FILES_H_

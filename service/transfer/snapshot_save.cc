@@ -1,0 +1,144 @@
+#include "service/transfer/snapshot_save.h"
+
+#include <algorithm>
+#include <climits>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "attnprep/v1/snapshot.pb.h"
+#include "service/sequences/transfer.h"
+#include "service/transfer/snapshot_files.h"
+
+namespace attnprep::service {
+namespace {
+
+namespace files = snapshot_files;
+namespace fs = std::filesystem;
+
+// Sorts pages by the set of sequences that hold them. A file then has the pages of one such set, so
+// that releasing sequences frees whole files, and damage to one hits only those that need it.
+class Segmenter {
+ public:
+  struct Segment {
+    SequenceTable::Held pages;
+    std::vector<uint32_t> sequences;
+  };
+
+  explicit Segmenter(size_t pools) : pools_(pools) {}
+
+  void Add(uint32_t sequence, const SequenceTable::Held& held) {
+    absl::flat_hash_map<uint32_t, uint32_t> grown;  // From a set to that set with `sequence`.
+    for (size_t p = 0; p < held.size(); ++p) {
+      for (const SequenceTable::LivePage& live : held[p]) {
+        Page& page = pools_[p].try_emplace(live.page, Page{live}).first->second;
+        page.live.first = std::min(page.live.first, live.first);
+        page.live.end = std::max(page.live.end, live.end);
+        const auto [it, added] = grown.try_emplace(page.holders, sets_.size());
+        if (added) sets_.push_back({.last = sequence, .rest = page.holders});
+        page.holders = it->second;
+      }
+    }
+  }
+
+  std::vector<Segment> Finish() const {
+    std::map<uint32_t, Segment> by_set;
+    for (size_t p = 0; p < pools_.size(); ++p) {
+      for (const auto& [number, page] : pools_[p]) {
+        SequenceTable::Held& pages = by_set[page.holders].pages;
+        pages.resize(pools_.size());
+        pages[p].push_back(page.live);
+      }
+    }
+    std::vector<Segment> segments;
+    for (auto& [set, segment] : by_set) {
+      for (uint32_t s = set; s != 0; s = sets_[s].rest) segment.sequences.push_back(sets_[s].last);
+      for (auto& pages : segment.pages)
+        std::ranges::sort(pages, {}, &SequenceTable::LivePage::index);
+      segments.push_back(std::move(segment));
+    }
+    return segments;
+  }
+
+ private:
+  struct Set {
+    uint32_t last;  // Its highest sequence.
+    uint32_t rest;  // The set without that one.
+  };
+  struct Page {
+    SequenceTable::LivePage live;  // The tokens that any holder needs.
+    uint32_t holders = 0;
+  };
+
+  std::vector<Set> sets_ = {Set{}};  // The first is the empty set.
+  std::vector<absl::flat_hash_map<int32_t, Page>> pools_;
+};
+
+absl::Status SaveModel(const SequenceStore::Handle& handle, const fs::path& folder) {
+  ABSL_RETURN_IF_ERROR(files::WriteFile(folder / files::kVersionFile, [](files::Sink sink) {
+    return sink(absl::StrCat(files::kCurrentVersion, "\n"));
+  }));
+  v1::CreateCacheRequest request;
+  request.set_name(handle.cache->name());
+  *request.mutable_model() = handle.cache->source();
+  ABSL_RETURN_IF_ERROR(files::WriteMessage(folder / files::kCacheFile, request));
+
+  v1::Cache weights;
+  *weights.mutable_info()->mutable_model()->mutable_config() = handle.cache->model()->config();
+  ABSL_ASSIGN_OR_RETURN(const WeightValues values, handle.state->weights.Read());
+  for (const auto& [name, bytes] : values) (*weights.mutable_tensors())[name].set_data(bytes);
+  return files::WriteMessage(folder / files::kWeightsFile, weights);
+}
+
+void DescribeSegment(const Segmenter::Segment& segment, v1::SnapshotSegment& out) {
+  out.mutable_sequences()->Assign(segment.sequences.begin(), segment.sequences.end());
+  for (const auto& pool : segment.pages) {
+    v1::SnapshotPages& pages = *out.add_pools();
+    for (const SequenceTable::LivePage& live : pool) {
+      pages.add_indices(live.index);
+      pages.add_firsts(live.first);
+      pages.add_ends(live.end);
+    }
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<uint32_t> SaveSnapshot(SequenceStore& store, const SequenceStore::Handle& handle,
+                                      const fs::path& folder) {
+  ABSL_RETURN_IF_ERROR(SaveModel(handle, folder));
+  v1::SnapshotIndex index;
+  ABSL_ASSIGN_OR_RETURN(*index.mutable_weights(), handle.state->weights.Identity());
+
+  Segmenter segmenter(handle.cache->model()->pools_size());
+  ABSL_RETURN_IF_ERROR(handle.managed()->WithTable([&](SequenceTable& table) -> absl::Status {
+    const v1::ListSequencesResponse list = table.List("", INT_MAX);
+    for (const v1::Sequence& sequence : list.sequences()) {
+      v1::SnapshotSequence record;
+      record.set_owns_tail(table.OwnsTail(sequence.id()));
+      ABSL_ASSIGN_OR_RETURN(const auto held, table.Hold(sequence.id(), *record.mutable_sequence()));
+      segmenter.Add(index.sequences(), held);
+      table.Drop(held);  // Nothing else runs, so the pages stay as they are.
+      ABSL_RETURN_IF_ERROR(
+          files::WriteMessage(files::Numbered(folder, index.sequences(), files::kRecord), record));
+      index.set_sequences(index.sequences() + 1);
+    }
+    return absl::OkStatus();
+  }));
+
+  for (const Segmenter::Segment& segment : segmenter.Finish()) {
+    ABSL_ASSIGN_OR_RETURN(const auto exporter, Exporter::Open(store, handle, segment.pages));
+    ABSL_RETURN_IF_ERROR(
+        files::WriteFile(files::Numbered(folder, index.segments_size(), files::kExport),
+                         [&](files::Sink sink) { return exporter->Stream(sink); }));
+    DescribeSegment(segment, *index.add_segments());
+  }
+  ABSL_RETURN_IF_ERROR(files::WriteMessage(folder / files::kIndexFile, index));
+  ABSL_RETURN_IF_ERROR(files::SyncFolder(folder));
+  return index.sequences();
+}
+
+}  // namespace attnprep::service
