@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "attnprep/v1/prefixes.grpc.pb.h"
 #include "cli/commands.h"
 #include "cli/table.h"
 #include "cli/target.h"
@@ -47,12 +48,30 @@ void PrintTables(const v1::GetStatusResponse& status) {
            sequence.checkpoints().empty() ? "-" : absl::StrJoin(sequence.checkpoints(), ",")});
     }
   }
+  std::vector<Row> prefixes = {{"CACHE", "BLOCKS", "KEPT", "ADOPTED", "REUSED", "HOLDERS"}};
+  for (const v1::DirectoryInfo& directory : status.directories()) {
+    prefixes.push_back({directory.cache(), StrCat(directory.blocks()),
+                        StrCat(directory.published()), StrCat(directory.adopted()),
+                        StrCat(directory.reused()), StrCat(directory.holders_size())});
+  }
   std::vector<Row> connections = {{"CLIENT", "IDS"}};
   for (const v1::ConnectionStatus& connection : status.connections()) {
     connections.push_back({Quoted(connection.client_name()), StrCat(connection.ids())});
   }
   absl::PrintF("Caches: %d. Connections: %d.\n", status.caches_size(), status.connections_size());
-  for (const std::vector<Row>& table : {caches, pools, sequences, connections}) PrintTable(table);
+  for (const std::vector<Row>& table : {caches, pools, prefixes, sequences, connections})
+    PrintTable(table);
+}
+
+absl::Status AddDirectories(const std::shared_ptr<grpc::Channel>& channel,
+                            v1::GetStatusResponse& status) {
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + kTimeout));
+  v1::ListDirectoriesResponse response;
+  const grpc::Status result =
+      v1::PrefixService::NewStub(channel)->ListDirectories(&context, {}, &response);
+  status.mutable_directories()->Swap(response.mutable_directories());
+  return {static_cast<absl::StatusCode>(result.error_code()), result.error_message()};
 }
 
 }  // namespace
@@ -62,6 +81,7 @@ absl::Status ShowStatus(Arguments) {
   const auto channel = OpenChannel({.address = address});
   absl::StatusOr<v1::GetStatusResponse> status = Sequences(channel, "", kTimeout).GetStatus();
   ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat("no answer from ", address, ": "), status.status()));
+  ABSL_RETURN_IF_ERROR(AddDirectories(channel, *status));
   for (v1::CacheStatus& cache : *status->mutable_caches()) {
     if (!cache.managed() || !absl::GetFlag(FLAGS_sequences)) continue;
     ABSL_ASSIGN_OR_RETURN(const auto listed, Sequences(channel, cache.name(), kTimeout).List());

@@ -27,7 +27,7 @@ class Admission {
   absl::Status Check(std::string_view method) const {
     static constexpr std::string_view kBeginnings[] = {
         "GetServerInfo", "Connect", "CreateCache", "CreatePlan", "CreateSequence",
-        "Fork",          "Append",  "Import",      "ImportFrom"};
+        "Fork",          "Append",  "Import",      "ImportFrom", "OpenDirectory"};
     const Phase phase = phase_;
     if (phase == Phase::kOpen || method == "Release" ||
         (phase == Phase::kFinishingSteps && std::ranges::count(kBeginnings, method) == 0)) {

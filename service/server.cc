@@ -21,6 +21,7 @@
 #include "service/model/budget.h"
 #include "service/model/model.h"
 #include "service/plan_handlers.h"
+#include "service/prefixes/handlers.h"
 #include "service/sequences/handlers.h"
 #include "service/sequences/sequence_store.h"
 #include "service/transfer/snapshot_dir.h"
@@ -81,6 +82,7 @@ absl::Status Server::Init() {
   ABSL_ASSIGN_OR_RETURN(sequences_, SequenceStore::Create(*core_));
   services_.push_back(NewAttnPrepService(*core_, *sequences_));
   services_.push_back(NewSequenceService(*core_, *sequences_));
+  services_.push_back(NewPrefixService(*core_));
   ABSL_ASSIGN_OR_RETURN(services_.emplace_back(), NewPlanService(*core_));
   ABSL_RETURN_IF_ERROR(ServeMetrics());
 

@@ -21,6 +21,7 @@ from attnprep.errors import (
     UnavailableError,
 )
 from attnprep.local import LocalService
+from attnprep.prefixes import Directory
 from attnprep.sequences import AsyncSequences, Sequences
 
 _NEED_TORCH = {
@@ -34,12 +35,14 @@ _NEED_TORCH = {
     "ModelRunner": "runner",
     "Plan": "plan",
     "SlowPlanWarning": "plan",
+    "fingerprint": "_fingerprint",
 }
 
 if TYPE_CHECKING:
     from attnprep import ops as ops
     from attnprep import reference as reference
     from attnprep._encoding import BlockTable as BlockTable
+    from attnprep._fingerprint import fingerprint as fingerprint
     from attnprep.cache import Cache as Cache
     from attnprep.client import Client as Client
     from attnprep.in_process import InProcess as InProcess
@@ -68,6 +71,7 @@ __all__ = [
     "AsyncSequences",
     "DataLossError",
     "DeadlineExceededError",
+    "Directory",
     "Error",
     "FailedPreconditionError",
     "InvalidArgumentError",

@@ -18,7 +18,7 @@ from attnprep._encoding import as_tensor, assign
 from attnprep._memory import Memory, Pool
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
-from attnprep.v1 import cache_pb2, service_pb2
+from attnprep.v1 import cache_pb2, prefixes_pb2, service_pb2
 
 _parse = service_pb2.RunResponse.FromString
 
@@ -124,6 +124,14 @@ class Client:
         """Frees a cache's name at once, and its memory when nobody has it open any more."""
         self._connection.call(service_pb2.DeleteCacheRequest(name=name))
         self.flush()
+
+    def list_directories(self) -> list[prefixes_pb2.DirectoryInfo]:
+        """Lists the directories of prefixes by their caches' names."""
+        return list(self._connection.call(prefixes_pb2.ListDirectoriesRequest()).directories)
+
+    def clear_directory(self, cache: str) -> None:
+        """Withdraws all prefixes of a cache, so that an engine's next start finds none."""
+        self._connection.call(prefixes_pb2.ClearDirectoryRequest(cache=cache))
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """As `torch.empty`, in memory that the service owns and so can always reach."""

@@ -1,0 +1,73 @@
+// Which of a cache's blocks holds which prefix.
+#ifndef ATTNPREP_SERVICE_PREFIXES_DIRECTORY_H_
+#define ATTNPREP_SERVICE_PREFIXES_DIRECTORY_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "attnprep/v1/prefixes.pb.h"
+#include "runtime/shared_memory.h"
+#include "service/resource.h"
+
+namespace attnprep::service {
+
+// The shared memory is one header, then a record for each block. The engine writes both, so the
+// service takes no size or address from them.
+struct DirectoryHeader {
+  uint64_t adopted;
+  uint64_t reused;
+  uint64_t unused[6];
+};
+
+struct PrefixRecord {
+  uint32_t tokens;  // 0 for no prefix. It is cleared first and set last.
+  uint16_t group;
+  uint16_t hash_bytes;
+  uint64_t last_use;
+  uint8_t hash[48];
+};
+static_assert(sizeof(DirectoryHeader) == 64 && sizeof(PrefixRecord) == 64);
+
+// While one lives, no other engine can join its directory.
+class DirectoryHold final : public Resource {
+ public:
+  explicit DirectoryHold(std::string client_name) : client_name_(std::move(client_name)) {}
+  const std::string& client_name() const { return client_name_; }
+
+ private:
+  const std::string client_name_;
+};
+
+// Not thread-safe.
+class Directory {
+ public:
+  explicit Directory(std::string cache) : cache_(std::move(cache)) {}
+
+  // Does what OpenDirectoryRequest says. On an error nothing has changed.
+  absl::StatusOr<std::shared_ptr<DirectoryHold>> Join(const v1::OpenDirectoryRequest& request,
+                                                      const std::string& client_name);
+  void Clear();
+
+  v1::DirectoryInfo Info() const;
+  std::string shm_name() const { return memory_ ? memory_->name() : ""; }
+
+ private:
+  std::span<PrefixRecord> records() const;
+  std::vector<std::string> Holders() const;
+
+  std::string cache_;
+  std::string engine_;
+  std::vector<std::weak_ptr<DirectoryHold>> holds_;
+  std::map<std::string, std::string> identity_;
+  uint32_t blocks_ = 0;
+  std::unique_ptr<runtime::SharedMemory> memory_;  // Null while there are no blocks.
+};
+
+}  // namespace attnprep::service
+
+#endif  // ATTNPREP_SERVICE_PREFIXES_DIRECTORY_H_
