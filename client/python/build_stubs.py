@@ -1,5 +1,9 @@
-"""Generates attnprep/v1 from the repository's proto/. Both `pip` and `./dev python` run it."""
+"""Generates attnprep/v1 from the repository's proto/. Both `pip` and `./dev python` run it.
 
+With $ATTNPREP_BUNDLE, the folder of a bundle, a wheel also holds its program and libraries.
+"""
+
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -28,6 +32,12 @@ def generate() -> None:
 class StubsHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         generate()
+        if bundle := os.environ.get("ATTNPREP_BUNDLE"):
+            for part in ("bin", "lib"):
+                build_data["force_include"][str(Path(bundle, part))] = f"attnprep/_bundle/{part}"
+            build_data["shared_scripts"]["launcher.py"] = "attnprep"
+            build_data["pure_python"] = False
+            build_data["tag"] = "py3-none-manylinux_2_28_x86_64"
 
 
 if __name__ == "__main__":

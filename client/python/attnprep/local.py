@@ -10,10 +10,14 @@ from pathlib import Path
 
 from attnprep import errors
 
+# Only the wheel that `./dev wheel` builds has it.
+BUNDLED = Path(__file__).with_name("_bundle") / "bin/attnprep"
+
 
 def find_binary(given: str | os.PathLike[str] | None = None) -> Path | None:
-    """Returns the program `given`, or else $ATTNPREP_BINARY, or else the `attnprep` on PATH."""
-    found = shutil.which(os.fspath(given or os.environ.get("ATTNPREP_BINARY") or "attnprep"))
+    """Returns the first of `given`, $ATTNPREP_BINARY, the wheel's own program and that on PATH."""
+    default = BUNDLED if BUNDLED.exists() else "attnprep"
+    found = shutil.which(os.fspath(given or os.environ.get("ATTNPREP_BINARY") or default))
     return Path(found) if found else None
 
 

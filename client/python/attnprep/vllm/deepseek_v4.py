@@ -1,0 +1,271 @@
+"""The kernels of DeepSeek-V4, behind the signatures of vLLM's."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+
+from attnprep import ops
+from attnprep.vllm import kernels, seams
+from attnprep.vllm.kernels import Stock
+
+
+class Kernels(kernels.Kernels):
+    SEAMS = seams.DEEPSEEK_V4
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # vLLM's index maps work a position out from lengths, and ours take it from the batch. That
+        # is known while a builder runs. The steps between drafts have none, and keep vLLM's maps.
+        self._batch: Any = None
+        self._builder: Any = None
+        tokens = self._config.scheduler_config.max_num_batched_tokens
+        self._requests: dict[Any, Tensor] = collections.defaultdict(
+            lambda: torch.zeros(tokens, dtype=torch.int32, device=self._builder.device)
+        )
+
+    @staticmethod
+    def encoding(layer: Any, format: str) -> dict[str, Any]:
+        ratio_4 = format == "kv584" and getattr(layer, "compress_ratio", 1) == 4
+        return {"scale_rule": "pow2_scale"} if ratio_4 else {}  # As vLLM's CuTe compressor.
+
+    def insert(
+        self, stock: Stock, layer: Any, q: Tensor, kv: Tensor, positions: Tensor, metadata: Any
+    ) -> Any:
+        if not isinstance(metadata, dict):  # A dummy run.
+            return stock(layer, q, kv, positions, metadata)
+        name = layer.swa_cache_layer.prefix
+        q_out = q.new_empty(len(q), layer.padded_heads, q.shape[-1])
+        self._launch(
+            ops.qnorm_rope_kv_insert(
+                q=q,
+                kv=kv,
+                positions=positions,
+                slots=metadata[name].slot_mapping[: len(q)],
+                rope_table=self._table(layer.rotary_emb.cos_sin_cache),
+                eps=layer.eps,
+                view=self._views[name],
+                padded_heads=layer.padded_heads,
+                q_out=q_out,
+            )
+        )
+        return q_out
+
+    def index_query(
+        self, stock: Stock, indexer: Any, positions: Tensor, q: Tensor, rotary: Any, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        outputs = kernels.index_query_outputs(q)
+        self._launch(
+            ops.index_query(
+                q=q,
+                weights=weights,
+                positions=positions,
+                rope_table=self._table(rotary.cos_sin_cache),
+                rotation="last_adjacent",
+                view=self._views[indexer.k_cache.prefix],
+                **outputs,
+            )
+        )
+        return outputs["values_out"], outputs["weights_out"]
+
+    def compress(
+        self, stock: Stock, compressor: Any, kv_score: Tensor, positions: Tensor, rotary: Any
+    ) -> None:
+        metadata = get_forward_context().attn_metadata
+        if not isinstance(metadata, dict):
+            return
+        state = metadata[compressor.state_cache.prefix]
+        tokens = len(state.token_to_req_indices)
+        self._launch(
+            ops.compress(
+                kv_score=kv_score[:tokens],
+                ape=compressor.ape,
+                norm_weight=compressor.norm.weight,
+                eps=compressor.rms_norm_eps,
+                ratio=compressor.compress_ratio,
+                positions=positions[:tokens],
+                token_to_request=state.token_to_req_indices,
+                rope_table=self._table(rotary.cos_sin_cache),
+                view=self._views[compressor.k_cache_prefix],
+                slots=metadata[compressor.k_cache_prefix].slot_mapping[:tokens],
+                state={
+                    "view": self._views[compressor.state_cache.prefix],
+                    "slots": state.slot_mapping[:tokens],
+                    "block_table": state.block_table,
+                    "rollback_tokens": self._config.num_speculative_tokens,
+                    # vLLM saves every token's state. We save that where a prefix hit can end.
+                    "prefix_block": self._config.cache_config.cache_hit_alignment_tokens,
+                },
+            )
+        )
+
+    def global_topk(
+        self,
+        stock: Stock,
+        indices: Tensor,
+        requests: Tensor,
+        block_table: Tensor,
+        block_size: int,
+        valid: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        slots, lengths = indices.new_empty(indices.shape), kernels.lengths_for(indices)
+        self._launch(
+            ops.global_topk(
+                indices=indices,
+                token_to_request=requests[: len(indices)],
+                block_table=block_table,
+                view=self._by_rows[block_size],
+                valid=valid,
+                slots_out=slots,
+                lengths_out=lengths,
+            )
+        )
+        return slots, lengths
+
+    def gather(
+        self,
+        stock: Stock,
+        out: Tensor,
+        k_cache: Tensor,
+        *,
+        seq_lens: Tensor,
+        gather_lens: Tensor | None,
+        block_table: Tensor,
+        block_size: int,
+        offset: int,
+    ) -> None:
+        self._launch(
+            ops.gather_padded(
+                view=self._view(k_cache),
+                block_table=block_table,
+                seq_lens=seq_lens,
+                gather_lens=gather_lens,
+                offset=offset,
+                out=out,
+            )
+        )
+
+    def combine(
+        self,
+        stock: Stock,
+        indices: Tensor,
+        query_starts: Tensor,
+        seq_lens: Tensor,
+        gather_lens: Tensor,
+        window: int,
+        ratio: int,
+        top_k: int,
+        request_rows: int,
+        window_offset: int,
+        *,
+        out: tuple[Tensor, Tensor],
+        **_: Any,
+    ) -> tuple[Tensor, Tensor]:
+        self._launch(
+            ops.combine_topk_window(
+                **({"indices": indices} if top_k else {"tokens": len(indices)}),
+                query_starts=query_starts,
+                seq_lens=seq_lens,
+                gather_lens=gather_lens,
+                ratio=ratio,
+                window=window,
+                request_rows=request_rows,
+                window_offset=window_offset,
+                indices_out=out[0],
+                lengths_out=out[1],
+            )
+        )
+        return out
+
+    def build(
+        self,
+        stock: Stock,
+        builder: Any,
+        common_prefix_len: int,
+        common_attn_metadata: Any,
+        **kw: Any,
+    ) -> Any:
+        if common_attn_metadata.positions is not None:
+            self._builder, self._batch = builder, common_attn_metadata
+        try:
+            return stock(builder, common_prefix_len, common_attn_metadata, **kw)
+        finally:
+            self._batch = None
+
+    def _lookup(self, start: int, end: int) -> dict[str, Any]:
+        """The fields with which an index map finds the rows of some of the batch's tokens."""
+        batch = self._batch
+        return {
+            "positions": batch.positions[start:end],
+            "token_to_request": batch.token_to_req_indices(self._requests[self._builder])[
+                start:end
+            ],
+            "block_table": batch.block_table_tensor,
+            "view": self._views[self._builder.layer_names[0]],
+            "valid": batch.slot_mapping[start:end],
+        }
+
+    def compressed_slots(self, stock: Stock, tokens: int, *args: Any, **named: Any) -> Any:
+        if self._batch is None:
+            return stock(tokens, *args, **named)
+        out, ratio = named["out"], self._builder.compress_ratio
+        out[tokens:].fill_(-1)  # A graph may be wider than the batch.
+        self._launch(
+            ops.compressed_slots(**self._lookup(0, tokens), ratio=ratio, slots_out=out[:tokens])
+        )
+        return out[:tokens]
+
+    def window_indices(
+        self, stock: Stock, out: Tensor, lengths: Tensor, *args: Any, **named: Any
+    ) -> None:
+        if self._batch is None:
+            stock(out, lengths, *args, **named)
+            return
+        start, tokens = named["token_offset"], named["num_tokens"]
+        self._launch(
+            ops.window_indices(
+                **self._lookup(start, start + tokens),
+                window=self._builder.window_size,
+                slots_out=out[:tokens],
+                lengths_out=lengths[:tokens],
+            )
+        )
+
+    def compressed_indices(
+        self,
+        stock: Stock,
+        decode_out: Tensor,
+        decode_lengths: Tensor,
+        prefill_out: Tensor,
+        positions: Tensor,
+        ratio: int,
+        width: int,
+        decodes: int,
+        *_: Any,
+    ) -> None:
+        prefills = len(positions) - decodes
+        stage = []
+        if decodes:
+            stage.append(
+                ops.compressed_indices(
+                    **self._lookup(0, decodes),
+                    ratio=ratio,
+                    width=width,
+                    slots_out=decode_out[:decodes, :width],
+                    lengths_out=decode_lengths[:decodes],
+                )
+            )
+        if prefills:
+            stage.append(
+                ops.compressed_indices(
+                    **self._lookup(decodes, len(positions)),
+                    ratio=ratio,
+                    width=width,
+                    prefill_tokens=prefills,
+                    slots_out=prefill_out[:prefills, :width],
+                    lengths_out=prefill_out.new_empty(prefills),
+                )
+            )
+        self._launch(*stage)
