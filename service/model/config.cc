@@ -212,14 +212,20 @@ void ReadGlm5Next(const Keys& keys, v1::ModelConfig& config) {
   SetLayerTypes(keys, std::move(types), v1::LAYER_TYPE_INDEXED, config);
 }
 
+std::string ReadModelType(const Keys& keys) {
+  // Tools that do not know V3.2 save it as V3, which has no indexer.
+  if (keys.Is("model_type", "deepseek_v3") && keys.Has("index_topk")) return "deepseek_v32";
+  return keys.OneOf("model_type",
+                    {kDeepSeekV4, "deepseek_v32", "glm_moe_dsa", "glm5_next", "glm5_next_text"});
+}
+
 }  // namespace
 
 absl::StatusOr<v1::ModelConfig> ParseModelConfig(std::string_view json) {
   ABSL_ASSIGN_OR_RETURN(const nlohmann::json root, ParseConfigFile(json));
   absl::Status status;
   const Keys outer(root, "", status);
-  const std::string type = outer.OneOf(
-      "model_type", {kDeepSeekV4, "deepseek_v32", "glm_moe_dsa", "glm5_next", "glm5_next_text"});
+  const std::string type = ReadModelType(outer);
   const bool next = type.starts_with("glm5_next");
   const Keys keys = outer.Truthy("text_config") ? outer.Object("text_config") : outer;
 

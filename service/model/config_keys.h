@@ -33,6 +33,7 @@ class Keys {
       : object_(&object), path_(std::move(path)), status_(&status) {}
 
   bool Has(const char* key) const { return Find(key) != nullptr; }
+  bool Is(const char* key, const Json& value) const { return Has(key) && *Find(key) == value; }
   // Whether Python would take its value for true: it is neither 0, nor false, nor empty.
   bool Truthy(const char* key) const;
   void Fail(std::string_view key, std::string_view problem) const;

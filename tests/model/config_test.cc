@@ -171,6 +171,13 @@ TEST(ConfigTest, ReadsEachNameOfSparseAttention) {
             Must(ParseModelConfig(kSavedGlmNext)).DebugString());
 }
 
+TEST(ConfigTest, AV3WithAnIndexerIsAV32) {
+  const std::string file = Edited(kSavedGlm, "glm_moe_dsa", "deepseek_v3");
+  EXPECT_EQ(Must(ParseModelConfig(file)).index_rotation(), v1::ROTATION_FIRST_SPLIT);
+  EXPECT_FAILS(ParseModelConfig(Edited(file.c_str(), "index_topk", "other")), kInvalidArgument,
+               R"("model_type" is "deepseek_v3")");
+}
+
 TEST(ConfigTest, NamesWhatIsWrong) {
   const std::pair<std::string, const char*> cases[] = {
       {Edited(kPublishedV4, "deepseek_v4", "llama"), R"("model_type" is "llama")"},
