@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 #include <functional>
+#include <set>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -105,8 +106,9 @@ absl::Status Snapshot::ReadSequence(uint32_t number, Sequence& sequence) const {
   if (version_ == 1) {
     const fs::path file = files::Numbered(path_, number, files::kExport);
     absl::StatusOr<v1::ExportedSequence> read = ReadExportedSequence(file);
-    if (read.ok()) *sequence.record.mutable_sequence() = *std::move(read);
-    return Prefixed(Quoted(file.native()) + ": ", read.status());
+    ABSL_RETURN_IF_ERROR(Prefixed(Quoted(file.native()) + ": ", read.status()));
+    *sequence.record.mutable_sequence() = *std::move(read);
+    return absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(
       files::ReadMessage(files::Numbered(path_, number, files::kRecord), sequence.record));
@@ -135,11 +137,16 @@ uint64_t Snapshot::Bytes() const {
   return bytes;
 }
 
-absl::Status Snapshot::RemoveFilesOf(uint32_t number) const {
-  absl::Status status = files::Remove(
-      files::Numbered(path_, number, version_ == 1 ? files::kExport : files::kRecord));
+absl::Status Snapshot::RemoveFilesOf(std::span<const uint32_t> sequences) const {
+  absl::Status status;
+  std::set<uint32_t> segments;
+  for (const uint32_t n : sequences) {
+    status.Update(
+        files::Remove(files::Numbered(path_, n, version_ == 1 ? files::kExport : files::kRecord)));
+    segments.insert(sequences_[n].segments.begin(), sequences_[n].segments.end());
+  }
   const auto released = [&](uint32_t n) { return sequences_[n].state == State::kReleased; };
-  for (const uint32_t segment : sequences_[number].segments) {
+  for (const uint32_t segment : segments) {
     if (std::ranges::all_of(index_.segments(static_cast<int>(segment)).sequences(), released)) {
       status.Update(files::Remove(files::Numbered(path_, segment, files::kExport)));
     }
@@ -164,14 +171,29 @@ absl::Status Snapshot::Withdraw(std::span<const uint32_t> sequences) {
   }
   if (!on_disk) return status;
   // Also where a full disk took no mark: the sequence is then reported as missing.
-  for (const uint32_t n : released) status.Update(RemoveFilesOf(n));
+  status.Update(RemoveFilesOf(released));
   status.Update(files::SyncFolder(path_));
   return status;
 }
 
-absl::Status Snapshot::Sweep() const {
-  absl::Status status;
-  for (const uint32_t n : In(State::kReleased)) status.Update(RemoveFilesOf(n));
+absl::Status Snapshot::Sweep(std::span<const Snapshot> others) {
+  for (const Snapshot& other : others) {
+    // Any other pair has been served since, or is a backup that the operator has put back.
+    if (!files::Exists(path_ / files::kInUseFile) ||
+        files::Exists(other.path_ / files::kInUseFile)) {
+      continue;
+    }
+    for (const v1::ReplacedSequences& replaced : other.index_.replaced()) {
+      if (replaced.snapshot() != number_ || replaced.id() != index_.id()) continue;
+      for (const uint32_t n : replaced.sequences()) {
+        if (n < sequences_.size() && sequences_[n].state == State::kStored) SetLoaded(n);
+      }
+    }
+  }
+  absl::Status status = RemoveFilesOf(In(State::kReleased));
+  if (const std::vector<uint32_t> replaced = In(State::kLoaded); !replaced.empty()) {
+    status.Update(Withdraw(replaced));
+  }
   return status;
 }
 

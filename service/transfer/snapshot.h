@@ -52,8 +52,9 @@ class Snapshot {
   // No later start will load these sequences. Those that are loaded are deleted, with the pages
   // that no other needs; the others stay until the operator deletes them.
   absl::Status Withdraw(std::span<const uint32_t> sequences);
-  // Ends a Withdraw that was cut short.
-  absl::Status Sweep() const;
+  // Ends a Withdraw that was cut short, and withdraws the sequences that one of `others` has saved
+  // again, if its service died before it could.
+  absl::Status Sweep(std::span<const Snapshot> others);
   // Leaves the files that no service wrote.
   absl::Status Delete() const;
 
@@ -61,7 +62,7 @@ class Snapshot {
   Snapshot(std::filesystem::path path, uint64_t number);
   absl::Status Read();
   absl::Status ReadSequence(uint32_t number, Sequence& sequence) const;
-  absl::Status RemoveFilesOf(uint32_t number) const;
+  absl::Status RemoveFilesOf(std::span<const uint32_t> sequences) const;
 
   std::filesystem::path path_;
   uint64_t number_;

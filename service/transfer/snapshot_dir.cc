@@ -53,13 +53,14 @@ absl::StatusOr<std::unique_ptr<SnapshotDir>> SnapshotDir::Open(const std::string
     }
     dir->next_number_ = std::max(dir->next_number_, uint64_t{number} + 1);
   }
-  for (Snapshot& snapshot : Snapshot::List(snapshots)) {
+  std::vector<Snapshot> found = Snapshot::List(snapshots);
+  for (Snapshot& snapshot : found) WarnIfFailed(snapshot.Sweep(found));
+  for (Snapshot& snapshot : found) {
     // All that is left of it are weights, which the engine may since have replaced.
     if (snapshot.empty() && files::Exists(snapshot.path() / files::kInUseFile)) {
       WarnIfFailed(snapshot.Delete());
       continue;
     }
-    WarnIfFailed(snapshot.Sweep());
     dir->snapshots_.push_back(std::move(snapshot));
   }
   return dir;
@@ -169,8 +170,17 @@ absl::Status SnapshotDir::SaveCache(SequenceStore& store, const SequenceStore::H
   const fs::path partial = folder(kPartial);
   const fs::path complete = folder("");
   ++next_number_;
+  v1::SnapshotIndex index;
+  for (const Snapshot* earlier : loaded_) {
+    // Version 1 has no id, and so could be mistaken for another.
+    if (earlier->request().name() != handle.cache->name() || earlier->version() == 1) continue;
+    v1::ReplacedSequences& replaced = *index.add_replaced();
+    replaced.set_id(earlier->index().id());
+    replaced.set_snapshot(earlier->number());
+    for (const uint32_t n : earlier->In(Snapshot::State::kLoaded)) replaced.add_sequences(n);
+  }
   ABSL_RETURN_IF_ERROR(files::MakeFolder(partial));
-  const absl::StatusOr<uint32_t> saved = SaveSnapshot(store, handle, partial);
+  const absl::StatusOr<uint32_t> saved = SaveSnapshot(store, handle, partial, std::move(index));
   if (absl::Status status = saved.ok() ? files::Rename(partial, complete) : saved.status();
       !status.ok()) {
     WarnIfFailed(files::RemoveOwnFiles(partial));

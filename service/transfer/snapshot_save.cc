@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <map>
+#include <random>
 #include <utility>
 #include <vector>
 
@@ -108,9 +109,10 @@ void DescribeSegment(const Segmenter::Segment& segment, v1::SnapshotSegment& out
 }  // namespace
 
 absl::StatusOr<uint32_t> SaveSnapshot(SequenceStore& store, const SequenceStore::Handle& handle,
-                                      const fs::path& folder) {
+                                      const fs::path& folder, v1::SnapshotIndex index) {
   ABSL_RETURN_IF_ERROR(SaveModel(handle, folder));
-  v1::SnapshotIndex index;
+  std::random_device random;
+  index.set_id(uint64_t{random()} << 32 | random());
   ABSL_ASSIGN_OR_RETURN(*index.mutable_weights(), handle.state->weights.Identity());
 
   Segmenter segmenter(handle.cache->model()->pools_size());

@@ -5,14 +5,15 @@
 #include <filesystem>
 
 #include "absl/status/statusor.h"
+#include "attnprep/v1/snapshot.pb.h"
 #include "service/sequences/sequence_store.h"
 
 namespace attnprep::service {
 
 // Writes a managed cache into an empty folder, each page once, and returns how many sequences that
-// is. No RPC may be running.
+// is. `index` says only what it replaces. No RPC may be running.
 absl::StatusOr<uint32_t> SaveSnapshot(SequenceStore& store, const SequenceStore::Handle& handle,
-                                      const std::filesystem::path& folder);
+                                      const std::filesystem::path& folder, v1::SnapshotIndex index);
 
 }  // namespace attnprep::service
 

@@ -109,6 +109,16 @@ def test_a_failed_save_keeps_the_last_snapshot(tmp_path: Path) -> None:
         assert not (tmp_path / "snapshot/1.partial").exists()
 
 
+def test_a_kill_just_after_a_save_leaves_no_second_copy(tmp_path: Path) -> None:
+    before = save(state := tmp_path / "state", chat=50)
+    with serving(state):
+        shutil.copytree(state / "snapshot/0", tmp_path / "earlier")
+    (tmp_path / "earlier").rename(state / "snapshot/0")
+    with serving(state) as s:
+        assert contents(s.sequences) == before and s.skipped() == 0
+        assert not (state / "snapshot/0").exists()
+
+
 def test_after_a_crash_no_key_stands_for_other_tokens(tmp_path: Path) -> None:
     before = save(tmp_path, extended=50, reused=50, truncated=50)
     with serving(tmp_path) as s:
