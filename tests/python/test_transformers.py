@@ -11,6 +11,7 @@ import torch
 import transformers
 from helpers import only_cpu
 from small_models import FAMILIES, make_model, make_prompt
+from stored import feed
 
 import attnprep
 from attnprep.transformers import Adapter
@@ -132,6 +133,67 @@ def test_a_failed_pass_leaves_the_sequence_as_it_was(client):
             model(text[:, :5], past_key_values=past)
         logits = model(text[:, 6:], past_key_values=past).logits
     assert generate.distances(logits, case.expected[:, 6:12]).max() <= case.quantized.worst
+
+
+@only_cpu
+@pytest.mark.parametrize("embedded", [False, True], ids=["ids", "embeddings"])
+def test_a_key_goes_on_only_with_its_own_tokens(client, embedded):
+    case = case_of("glm_moe_dsa", client.device)
+    model, text = case.model, case.text[:, :12]
+    other = text.clone()
+    other[0, 3] += 1
+
+    def go_on(adapter, key, ids):
+        inputs = (
+            {"inputs_embeds": model.base_model.embed_tokens(ids)} if embedded else {"inputs": ids}
+        )
+        settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(**inputs, past_key_values=adapter.past(key), **settings).logits[0]
+
+    with case.adapter(client) as adapter:
+        go_on(adapter, "chat", text[:, :8])
+    with case.adapter(client) as adapter:
+        adapter.sequences.fork(adapter.sequences.get("chat").id, "fork", 3)
+        with pytest.raises(attnprep.InvalidArgumentError, match="part at position 3"):
+            go_on(adapter, "chat", other)
+        with pytest.raises(attnprep.InvalidArgumentError, match="part at position 5"):
+            go_on(adapter, "chat", text[:, :5])
+        assert adapter.sequences.get("chat").length == 8
+        logits = go_on(adapter, "chat", text)
+        go_on(adapter, "fork", other)
+        assert adapter.sequences.get("fork").length == 12
+    assert generate.distances(logits, case.expected[:, 11]).max() <= case.quantized.worst
+
+
+@only_cpu
+def test_a_key_whose_tokens_nobody_recorded_is_computed_again(client):
+    case = case_of("glm_moe_dsa", client.device)
+    with case.adapter(client) as adapter:
+        feed(adapter.runner, adapter.sequences, adapter.sequences.create("chat").id, 8)
+        settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        text = case.text[:, :12]
+        result = case.model.generate(text, past_key_values=adapter.past("chat"), **settings)
+        assert adapter.sequences.token_ids("chat") == text[0].tolist()
+    assert generate.distances(result.logits[0], case.expected[:, 11]).max() <= case.quantized.worst
+
+
+@only_cpu
+def test_a_key_does_not_go_on_under_other_weights(client):
+    model, text = make_model("glm_moe_dsa", client.device, tiny=True), make_prompt(8, client.device)
+    with Adapter(model, client, "model", max_context=64) as adapter:
+        past = adapter.past("chat")
+        model(text[:, :4], past_key_values=past)
+        with torch.no_grad():
+            model.base_model.layers[0].self_attn.o_proj.weight.mul_(
+                2
+            )  # The cache does not hold it.
+        with pytest.raises(attnprep.FailedPreconditionError, match="other weights"):
+            model(text[:, 4:], past_key_values=past)
+    with pytest.raises(attnprep.FailedPreconditionError, match="other weights"):
+        Adapter(model, client, "model", max_context=64)
+    with Adapter(model, client, "model", max_context=64, keep_sequences=True) as adapter:
+        model(text[:, 4:], past_key_values=adapter.past("chat"))
+        assert adapter.sequences.get("chat").length == 8
 
 
 def test_a_killed_engine_resumes_with_the_same_tokens(device):

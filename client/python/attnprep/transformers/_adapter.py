@@ -6,12 +6,14 @@ import contextlib
 import functools
 import inspect
 import json
+import zlib
 from typing import Any
 
 import torch
 from transformers.cache_utils import Cache
 
 from attnprep import errors
+from attnprep._fingerprint import fingerprint
 from attnprep.client import Client
 from attnprep.runner import ModelRunner
 from attnprep.sequences import Sequences
@@ -19,17 +21,21 @@ from attnprep.transformers._families import FAMILIES, Attention
 from attnprep.transformers._step import Step
 from attnprep.v1 import sequences_pb2, view_pb2
 
+_PREPARE = "prepare_inputs_for_generation"
+
 
 class ServiceCache(Cache):  # type: ignore[misc]
     """What `past_key_values` takes: one sequence of the service for each row of the batch.
 
     Attributes:
-        ids: The sequences' ids.
+        keys: The sequences' keys.
+        ids: Their ids.
         lengths: Their committed tokens.
     """
 
     def __init__(self, sequences: list[sequences_pb2.Sequence]) -> None:
         super().__init__(layers=[])
+        self.keys = [sequence.key for sequence in sequences]
         self.ids = [sequence.id for sequence in sequences]
         self.lengths = [sequence.length for sequence in sequences]
         self._columns = max(self.lengths)  # With padding, as Transformers counts.
@@ -57,12 +63,23 @@ class Adapter:
         client: The connection.
         name: The cache's. One that is there already is opened, with its sequences.
         in_process: As in `ModelRunner`.
+        weights_id: Names the model's weights. Default: `attnprep.fingerprint` of them.
+        keep_sequences: The cache's sequences go on even if other weights made them.
         **spec: Fields of ModelSpec, such as `max_context` and `budget_bytes`.
     """
 
     def __init__(
-        self, model: Any, client: Client, name: str, *, in_process: bool = False, **spec: Any
+        self,
+        model: Any,
+        client: Client,
+        name: str,
+        *,
+        in_process: bool = False,
+        weights_id: str | None = None,
+        keep_sequences: bool = False,
+        **spec: Any,
     ) -> None:
+        self._model = model
         self._base = base = model.base_model
         family = FAMILIES.get(model.config.model_type)
         if family is None:
@@ -84,16 +101,21 @@ class Adapter:
             raise errors.InvalidArgumentError("the adapter reads only index_fp8 keys")
         self.runner = ModelRunner(cache, in_process=in_process)
         self.sequences = Sequences(name, client.address)
-        self.sequences.recover()
         self._step: tuple[Step, torch.Tensor] | None = None
-        attentions = [family(layer.self_attn) for layer in base.layers]
-        for index, attention in enumerate(attentions):
-            self.runner.layers.set_weights(index, **attention.weights())
-        client.synchronize()
-        for index, attention in enumerate(attentions):
+        self._attentions = [family(layer.self_attn) for layer in base.layers]
+        self._weights_id, self._keep_sequences = weights_id, keep_sequences
+        try:
+            self._declare_weights()
+            self.sequences.recover()
+        except BaseException:
+            self.close()
+            raise
+        for index, attention in enumerate(self._attentions):
             own = attention.module.forward
             attention.module.forward = functools.partial(self._attention, own, index, attention)
         base.forward = functools.wraps(base.forward)(functools.partial(self._forward, base.forward))
+        if (own := getattr(model, _PREPARE, None)) is not None:
+            setattr(model, _PREPARE, functools.wraps(own)(functools.partial(self._prepare, own)))
 
     def past(self, *keys: str | bytes) -> ServiceCache:
         """Returns a cache over the sequences with these keys, and creates any that are missing."""
@@ -111,6 +133,7 @@ class Adapter:
         """Restores the model. The cache and its sequences stay in the service."""
         for module in (self._base, *(layer.self_attn for layer in self._base.layers)):
             vars(module).pop("forward", None)
+        vars(self._model).pop(_PREPARE, None)
         self.sequences.close()
         self.runner.cache.close()
 
@@ -120,17 +143,62 @@ class Adapter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _declare_weights(self) -> None:
+        weights_id = self._weights_id
+        if weights_id is None:
+            weights_id = fingerprint(self._base.state_dict().items())
+        self.sequences.declare_weights(weights_id, keep_sequences=self._keep_sequences)
+        for index, attention in enumerate(self._attentions):
+            self.runner.layers.set_weights(index, **attention.weights())
+        self._declared = _versions(self._base)
+
+    def _prepare(self, own: Any, *args: Any, **kwargs: Any) -> Any:
+        """`generate` cuts the cached part off its prompt here, so only here can that be seen."""
+        given = {**dict(zip(inspect.signature(own).parameters, args, strict=False)), **kwargs}
+        past, new = given.get("past_key_values"), given.get("next_sequence_length")
+        if isinstance(past, ServiceCache) and given.get("is_first_iteration") and new is not None:
+            name = "input_ids" if given.get("inputs_embeds") is None else "inputs_embeds"
+            cached, mask = given[name][:, : past.get_seq_length()], given.get("attention_mask")
+            for row in range(min(len(cached), len(past.ids))):
+                real = slice(None) if mask is None else mask[row, : cached.shape[1]].bool()
+                self._check_prefix(past, row, name, cached[row, real])
+        return own(*args, **kwargs)
+
+    def _check_prefix(self, past: ServiceCache, row: int, name: str, prefix: torch.Tensor) -> None:
+        """Makes sure that a row's sequence holds `prefix`, which is the model's input `name`."""
+        key, length = past.keys[row], past.lengths[row]
+        given, recorded = _token_ids(prefix), self.sequences.token_ids(key)
+        pairs = enumerate(zip(given, recorded, strict=False))
+        at = next((at for at, (one, other) in pairs if one != other), len(given))
+        if at < length:
+            raise errors.InvalidArgumentError(
+                f"the inputs do not follow the {length} tokens of sequence {key!r}: they part at "
+                f"position {at}; use another key, or truncate or release this one"
+            )
+        if len(recorded) < length == len(given):
+            # Another engine made it and did not say of what, so it is made again.
+            again = ServiceCache([self.sequences.truncate(past.ids[row], 0)])
+            for chunk in prefix.split(self.runner.layers.model.spec.max_step_tokens):
+                self._base(**{name: chunk[None]}, past_key_values=again)
+
     def _forward(self, own: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(inspect.signature(own).parameters, args, strict=False))
         past = kwargs.get("past_key_values")
         if not isinstance(past, ServiceCache):
             return own(**kwargs)
-        real = _real_tokens(past, kwargs)
+        if _versions(self._base) != self._declared:
+            self._declare_weights()
+        tokens = kwargs.get("input_ids")
+        tokens = kwargs["inputs_embeds"] if tokens is None else tokens
+        real = _real_tokens(past, tokens, kwargs)
         counts = real.sum(1).tolist()
         # The model builds no mask when it is given one for each type of layer.
         kwargs["attention_mask"] = dict.fromkeys(self._base.config.layer_types)
         step = self.sequences.append({i: n for i, n in zip(past.ids, counts, strict=True) if n})
         try:
+            rows = [row for row, count in enumerate(counts) if count]
+            for row, start in zip(rows, step.starts, strict=True):
+                self._record(past, row, start, tokens[row, real[row]])
             batch = self.runner.layers.batch_of(step, len(step.tokens) if max(counts) == 1 else 0)
             self._step = Step(self.runner, batch), real.flatten().nonzero()[:, 0]
             with torch.no_grad():
@@ -149,6 +217,16 @@ class Adapter:
         past._columns += real.shape[1]
         return output
 
+    def _record(self, past: ServiceCache, row: int, start: int, tokens: torch.Tensor) -> None:
+        if start != past.lengths[row]:
+            raise errors.FailedPreconditionError(
+                f"sequence {past.keys[row]!r} has {start} tokens, but had {past.lengths[row]} when "
+                "this cache last saw it; call past() again"
+            )
+        # After tokens that another engine left unrecorded, the rest stays so too.
+        with contextlib.suppress(errors.OutOfRangeError):
+            self.sequences.record_tokens(past.ids[row], start, _token_ids(tokens))
+
     def _attention(
         self, own: Any, index: int, attention: Attention, hidden_states: torch.Tensor, **kwargs: Any
     ) -> Any:
@@ -161,10 +239,23 @@ class Adapter:
         return attention.returned(output.view_as(hidden_states))
 
 
-def _real_tokens(past: ServiceCache, arguments: dict[str, Any]) -> torch.Tensor:
+def _versions(module: torch.nn.Module) -> list[tuple[int, int]]:
+    """Changes when PyTorch replaces or overwrites a weight."""
+    tensors = module.state_dict(keep_vars=True).values()
+    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
+
+
+def _token_ids(tokens: torch.Tensor) -> list[int]:
+    """Embeddings get a checksum each, above any vocabulary."""
+    if tokens.dim() == 1:
+        return tokens.tolist()
+    return [zlib.crc32(row.tobytes()) | 1 << 31 for row in tokens.detach().float().cpu().numpy()]
+
+
+def _real_tokens(
+    past: ServiceCache, tokens: torch.Tensor, arguments: dict[str, Any]
+) -> torch.Tensor:
     """Returns bool [batch, tokens], false for padding. They must follow the cached ones."""
-    tokens = arguments.get("input_ids")
-    tokens = arguments["inputs_embeds"] if tokens is None else tokens
     rows, columns = tokens.shape[:2]
     if rows != len(past.ids):
         raise errors.InvalidArgumentError(
