@@ -191,9 +191,9 @@ field_at = functools.cache(Field)
 
 
 @functools.lru_cache(maxsize=4096)
-def op_header(size: int) -> bytes:
-    """Returns what comes before an operation of `size` bytes in a RunRequest."""
-    header = [service_pb2.RunRequest.OPS_FIELD_NUMBER << 3 | 2]
+def op_header(size: int, field: int = service_pb2.RunRequest.OPS_FIELD_NUMBER) -> bytes:
+    """Returns what comes before an operation of `size` bytes, by default in a RunRequest."""
+    header = [field << 3 | 2]
     while size >= 0x80:
         header.append(size & 0x7F | 0x80)
         size >>= 7

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 
 import torch
-from google.protobuf.message import Message
 
 from attnprep import _library, errors
-from attnprep._encoding import MAX_REMEMBERED, TORCH_DTYPES, BlockTable, Locator, is_output
+from attnprep._encoding import MAX_REMEMBERED, TORCH_DTYPES, Locator, is_output
+from attnprep._launcher import Launcher
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
 from attnprep.v1 import plans_pb2, service_pb2
@@ -46,22 +46,6 @@ class _Addresses(Locator):
         return self._remembered.get(key)
 
 
-def _add_to_key(key: list[object], fields: Mapping[str, object]) -> None:
-    """Adds all that the fields' encoding depends on."""
-    key += fields
-    for value in fields.values():
-        if isinstance(value, torch.Tensor):
-            key += value.data_ptr(), value.dtype, value.shape, value.stride()
-        elif value is None or isinstance(value, (int, float, str)):
-            key.append(value)
-        elif isinstance(value, Message):
-            key.append(value.SerializeToString())
-        elif isinstance(value, (dict, BlockTable)):
-            _add_to_key(key, value if isinstance(value, dict) else vars(value))
-        else:
-            raise errors.InvalidArgumentError(f"launch takes no {type(value).__name__}; use run")
-
-
 class InProcess:
     """Runs operations as `Client.run` does, with a launch in place of the RPC and the hand-off.
 
@@ -82,7 +66,7 @@ class InProcess:
             return _library.Program(session, stage, regions, scratch, size)
 
         self._program = program
-        self._launches: dict[tuple[object, ...], _library.Program] = {}
+        self._launcher = Launcher(session, self._device)
         # A compiler cannot see the cache, so this stands for it: every `TorchOp` writes it.
         with torch.inference_mode(False):
             self._order = torch.zeros(1, device=self._device)
@@ -117,17 +101,7 @@ class InProcess:
 
         It needs only the mapping, so it also goes on when the service has gone.
         """
-        key: list[object] = []
-        for op in ops:
-            key.append(op.kind)
-            _add_to_key(key, op.fields)
-        program = self._launches.get(whole := tuple(key))
-        if program is None:
-            if len(self._launches) >= MAX_REMEMBERED:
-                self._launches.clear()
-            program = self._launches[whole] = self._program(as_list(ops).encode(self._addresses))
-        stream = self._connection.device.current_stream()
-        self._session.library.attnprep_program_launch(program.handle, stream)
+        self._launcher.launch(ops, self._connection.device.current_stream())
 
     def as_op(self, make: Callable[..., Op | OpList], outputs: Collection[str] = ()) -> TorchOp:
         """Wraps `make(*numbers, **tensors)` so that `torch.compile` passes through it.

@@ -1,0 +1,94 @@
+"""Launches operations at a cost that does not depend on having seen their addresses before.
+
+Each tensor is a region of its own, so a field's bytes hold no address and serve every layer.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from google.protobuf.message import Message
+
+from attnprep import _library, errors
+from attnprep._encoding import MAX_REMEMBERED, BlockTable, Locator, field_at, op_header
+from attnprep.ops import Op
+from attnprep.v1 import plans_pb2
+
+_ANY_SIZE = 1 << 57
+_OPS = plans_pb2.Stage.OPS_FIELD_NUMBER
+
+
+class _Region(Locator):
+    def __init__(self, id: int, device: torch.device) -> None:
+        self._id, self._device = id, device
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
+        if tensor.numel() == 0:
+            return 0, 0
+        if tensor.device != self._device:
+            raise errors.InvalidArgumentError(
+                f"it is on {tensor.device}, but in-process operations take only {self._device}"
+            )
+        return self._id, 0
+
+
+class Launcher:
+    def __init__(self, session: _library.Session, device: torch.device) -> None:
+        self._session, self._device = session, device
+        self._fields: dict[tuple[object, ...], bytes] = {}
+
+    def launch(self, ops: Sequence[Op], stream: int) -> None:
+        parts: list[bytes] = []
+        regions: list[int] = []  # As an array of attnprep_region.
+        for op in ops:
+            body = self._encode((op.kind,), op.fields, regions)
+            parts += op_header(len(body), _OPS), body
+        library, program = self._session.library, ctypes.c_void_p()
+        library.attnprep_program_create(
+            self._session.handle,
+            *_library.sized(b"".join(parts)),
+            struct.pack(f"{len(regions)}Q", *regions),
+            len(regions) // 3,
+            None,
+            0,
+            ctypes.byref(program),
+        )
+        try:
+            library.attnprep_program_launch(program, stream)
+        finally:
+            library.attnprep_program_destroy(program)
+
+    def _encode(
+        self, path: tuple[str, ...], fields: Mapping[str, Any], regions: list[int]
+    ) -> bytes:
+        parts = []
+        for name, value in fields.items():
+            id = len(regions) // 3 + 1
+            key: tuple[object, ...]
+            if isinstance(value, torch.Tensor):
+                regions += id, value.data_ptr(), _ANY_SIZE
+                key = path, name, id, value.device, value.dtype, value.shape, value.stride()
+            elif value is None or isinstance(value, (int, float, str)):
+                key = path, name, value
+            elif isinstance(value, Message):
+                key = path, name, value.SerializeToString()
+            elif isinstance(value, (dict, BlockTable)):
+                nested = value if isinstance(value, dict) else vars(value)
+                parts.append(self._encode((*path, name), nested, regions))
+                continue
+            else:
+                raise errors.InvalidArgumentError(
+                    f"launch takes no {type(value).__name__}; use run"
+                )
+            encoded = self._fields.get(key)
+            if encoded is None:
+                if len(self._fields) >= MAX_REMEMBERED:
+                    self._fields.clear()
+                field = field_at((*path, name))
+                encoded = self._fields[key] = field.encode(value, _Region(id, self._device))
+            parts.append(encoded)
+        return b"".join(parts)
