@@ -22,8 +22,8 @@ class Kernels(kernels.Kernels):
         self._batch: Any = None
         self._builder: Any = None
         tokens = self._config.scheduler_config.max_num_batched_tokens
-        self._requests: dict[Any, Tensor] = collections.defaultdict(
-            lambda: torch.zeros(tokens, dtype=torch.int32, device=self._builder.device)
+        self._requests: dict[Any, Tensor] = collections.defaultdict(  # By builder.
+            lambda: torch.zeros(tokens, dtype=torch.int32, device=self._device)
         )
 
     @staticmethod

@@ -23,21 +23,22 @@ class Kernels:
         launch: Callable[..., None],
     ) -> None:
         self._config = config
+        self._device = pages.cache.client.device
         self._launch = launch
         self._views = {name: pages.cache.view(name) for name in pages.tensors}
         self._by_place = {_place(t): self._views[name] for name, t in pages.tensors.items()}
         # An index map needs only a view's geometry, and all views have the same number of pages.
         self._by_rows = {t.shape[-2]: self._views[name] for name, t in pages.tensors.items()}
         # The tuned kernels take fp32 tables. These are made here, outside any graph's capture.
-        modules = (module for model in models for module in model.modules())
+        modules: list[Any] = [module for model in models for module in model.modules()]
         tables = {m.cos_sin_cache for m in modules if hasattr(m, "cos_sin_cache")}
-        self._tables = {table: table.float() for table in tables}  # type: ignore[attr-defined]
+        self._tables: dict[torch.Tensor, torch.Tensor] = {t: t.float() for t in tables}
 
     def _view(self, pages: torch.Tensor) -> view_pb2.ViewRef:
         return self._by_place[_place(pages)]
 
     def _table(self, cos_sin_cache: torch.Tensor) -> torch.Tensor:
-        return self._tables.get(cos_sin_cache, cos_sin_cache)  # type: ignore[no-any-return]
+        return self._tables.get(cos_sin_cache, cos_sin_cache)
 
     def gather_index_keys(
         self,

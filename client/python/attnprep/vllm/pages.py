@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import os
@@ -16,6 +15,7 @@ from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
 
 import attnprep
 from attnprep import errors
+from attnprep.v1 import cache_pb2
 from attnprep.vllm import identity, service
 from attnprep.vllm.service import logger
 from attnprep.vllm.settings import Settings
@@ -27,6 +27,7 @@ _FORMATS = {
     (torch.uint8, 132): "index_fp8",
     (torch.bfloat16, 576): "bf16",
 }
+_END = "vllm.end"  # A view past vLLM's last page, which also marks the cache as the plugin's.
 _BYTES = "bytes"  # In the identity: the size that vLLM planned.
 # A new estimate may fall this share of the GPU short of the cache, which is then still kept.
 _ESTIMATE_NOISE = 0.02
@@ -61,14 +62,19 @@ class Pages:
         self._directory: attnprep.Directory | None = None
         self._held = 0  # Bytes of the cache that is there.
         self._cold: str | None = "its service has no cache"
-        with contextlib.suppress(errors.NotFoundError):
-            self._directory = self._hold(wait_seconds=settings.wait_seconds)
-            self._old = dict(self._directory.info.identity)
-            self._held = next(
-                c for c in self.client.list_caches() if c.name == settings.cache
-            ).bytes
-            # Now, because another model may need that memory for its weights.
-            self._drop_for(identity.difference(self._old, self._identity))
+        for found in self.client.list_caches():
+            if found.name == settings.cache:
+                self._claim(found)
+
+    def _claim(self, found: cache_pb2.CacheInfo) -> None:
+        if all(view.name != _END for view in found.layout.views):
+            raise errors.FailedPreconditionError(
+                f"the service's cache {found.name!r} is not vLLM's; set another attnprep.cache"
+            )
+        self._directory = self._hold(wait_seconds=self._settings.wait_seconds)
+        self._old, self._held = dict(self._directory.info.identity), found.bytes
+        # Now, because another model may need that memory for its weights.
+        self._drop_for(identity.difference(self._old, self._identity))
 
     def request_memory(self, stock: Callable[..., int], snapshot: Any, *args: Any) -> int:
         """The cache counts as free, since it is part of this engine's share."""
@@ -114,7 +120,7 @@ class Pages:
         views = [self._view(name, pages) for name, pages in sorted(placed.items())]
         # vLLM also writes the padding after its last page, so the slab's header must come later.
         end = -(-plan.kv_cache_tensors[0].size // 16) * 16
-        views.append({"name": "end", "format": "bf16", "page_rows": 1, "pages": 1, "offset": end})
+        views.append({"name": _END, "format": "bf16", "page_rows": 1, "pages": 1, "offset": end})
         self._identity |= identity.of_contents(self._models, self._plan, views)
         if self._cold is None:
             self._drop_for(identity.difference(self._old, self._identity))
