@@ -1,0 +1,1 @@
+"""Serves models with vLLM, stock and through attnprep. `python -m bench.engine` compares them."""

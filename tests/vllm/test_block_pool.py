@@ -1,0 +1,123 @@
+"""When a block of vLLM's pool is published and withdrawn."""
+
+import random
+import types
+
+import pytest
+from vllm.v1.core import block_pool
+from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
+
+import attnprep
+from attnprep.vllm import scheduler
+
+BLOCKS = 12
+LAYOUT = {"views": [{"name": "kv", "format": "bf16", "page_rows": 1, "pages": BLOCKS}]}
+
+
+@pytest.fixture
+def ranks():
+    with (
+        attnprep.LocalService(device="cpu", workspace_mib=1, staging_mib=1) as service,
+        attnprep.Client(service.address) as client,
+    ):
+        caches = [client.create_cache(name, layout=LAYOUT) for name in ("vllm", "other")]
+        options = {"engine": "e", "blocks": BLOCKS, "identity": {"a": "b"}}
+        yield [attnprep.Directory(c.name, address=service.address, **options) for c in caches]
+
+
+def start(ranks):
+    return scheduler.BlockPool.take_over(block_pool.BlockPool(BLOCKS, True, 4), ranks)
+
+
+def fill(pool, name, count):
+    blocks = pool.get_new_blocks(count)
+    for n, block in enumerate(blocks):
+        key = make_block_hash_with_group_id(f"{name}{n}".encode(), n % 2)
+        pool._insert_block_hash(key, block, 4 * (n + 1))
+    return blocks
+
+
+def published(directory):
+    return sorted(record.hash.decode() for record in directory.records())
+
+
+def eviction_order(pool):
+    free = pool.free_block_queue.get_all_free_blocks()
+    return [(b.block_id, b.block_hash, b.block_hash_num_tokens) for b in free if b.block_hash]
+
+
+def test_a_block_is_published_after_its_step_and_withdrawn_before_its_next_use(ranks):
+    pool = start(ranks)
+    pool.step = 1
+    blocks = fill(pool, "a", 2)
+    pool.step = 2
+    late = fill(pool, "b", BLOCKS - 3)
+    assert published(ranks[0]) == []
+    pool.publish_through(1)
+    assert published(ranks[0]) == published(ranks[1]) == ["a0", "a1"]
+    pool.free_blocks([late[0], blocks[1]])
+    pool.get_new_blocks(2)
+    assert published(ranks[1]) == ["a0"]
+    pool.publish_through(2)
+    assert "b0" not in published(ranks[0]) and "b1" in published(ranks[0])
+
+
+@pytest.mark.parametrize(("drafts", "steps"), [(None, 1), ("mtp", 2)])
+def test_with_drafts_a_block_waits_for_the_next_step_too(ranks, monkeypatch, drafts, steps):
+    class Stock:
+        vllm_config = types.SimpleNamespace(
+            additional_config={},
+            instance_id="e",
+            parallel_config=types.SimpleNamespace(world_size=1),
+            speculative_config=drafts,
+        )
+        kv_cache_manager = types.SimpleNamespace(block_pool=block_pool.BlockPool(BLOCKS, True, 4))
+
+        def schedule(self, name):
+            fill(self.kv_cache_manager.block_pool, name, 1)
+
+        def update_from_output(self):
+            pass
+
+    monkeypatch.setattr(scheduler.service, "hold", lambda *_: ranks[0])
+    ours = type("Ours", (scheduler.Scheduler, Stock), {})()
+    for name in "abc":  # Asynchronous scheduling runs ahead of the outputs.
+        ours.schedule(name)
+    for _ in range(steps):
+        assert published(ranks[0]) == []
+        ours.update_from_output()
+    assert published(ranks[0]) == ["a0"]
+
+
+def test_only_what_every_rank_holds_is_adopted(ranks):
+    pool = start(ranks)
+    _, lost, changed = fill(pool, "a", 3)
+    pool.publish_through(0)
+    ranks[1].withdraw(lost.block_id)
+    ranks[1].publish(changed.block_id, 0, b"z", 12)
+    assert [key[:2] for _, key, _ in eviction_order(start(ranks))] == [b"a0"]
+    assert published(ranks[0]) == published(ranks[1]) == ["a0"]
+
+
+def test_a_prefix_that_was_in_use_goes_last_and_from_its_end(ranks):
+    pool = start(ranks)
+    fill(pool, "a", 3)
+    pool.free_blocks(fill(pool, "b", 1))
+    pool.publish_through(0)
+    assert [key[:2] for _, key, _ in eviction_order(start(ranks))] == [b"b0", b"a2", b"a1", b"a0"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_eviction_goes_on_where_it_was(ranks, seed):
+    draw, pool = random.Random(seed), start(ranks)
+    for n in range(40):
+        cached = [block for block in pool.blocks if block.block_hash]
+        blocks = draw.sample(cached, min(len(cached), draw.randrange(3)))
+        pool.touch(blocks)
+        pool.free_blocks(reversed(blocks + fill(pool, f"{n}.", draw.randrange(4))))
+        pool.publish_through(pool.step)
+        if draw.random() < 0.05:
+            assert pool.reset_prefix_cache()
+        if draw.random() < 0.3:
+            before, pool = eviction_order(pool), start(ranks)
+            assert eviction_order(pool) == before

@@ -1,0 +1,117 @@
+"""What a restart may find, and what it must not."""
+
+import contextlib
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from bench.engine.server import text
+from rig import FP8, ask, drafts, gap, wait_for
+
+PROMPT = text(300, 0)
+# A product's sums depend on its batch. Lost rows give gaps a hundred times as large.
+BATCH_GAP = 0.02
+
+
+def cold_starts(server):
+    return re.findall(r"attnprep: cold start, (.*)", server.log())
+
+
+def test_a_kill_in_mid_prefill_keeps_the_blocks_that_were_written(rig):
+    model, prompt = rig.model("v32"), text(1000, 0)
+    with ThreadPoolExecutor() as pool, rig.ours(model, FP8) as server:
+        pool.submit(ask, server.ready(), prompt)
+        wait_for(lambda: rig.directory().published)
+    with rig.ours(model, FP8) as server:
+        warm, cold = ask(server.ready(), prompt), ask(server, prompt, cache_salt="cold")
+    assert 0 < warm.cached < 960 and cold.cached == 0
+    assert warm == cold
+
+
+def test_eviction_and_preemption_leave_only_true_records(rig):
+    model, prompts = rig.model("glm"), [text(190, seed) for seed in range(4)]
+    # Each prompt fits alone, and two do until they grow. The rows are bf16.
+    options = ("--num-gpu-blocks-override=8", "--max-model-len=384", "--no-async-scheduling")
+    with rig.ours(model, *options) as server:
+        alone = [ask(server.ready(), prompt, 6) for prompt in prompts]
+        with ThreadPoolExecutor() as pool:
+            together = list(pool.map(lambda prompt: ask(server, prompt, 6), prompts[:2]))
+        assert re.search(r"vllm:num_preemptions_total\S* [1-9]", server.get("/metrics"))
+        ask(server, prompts[3], 6)
+    assert gap(together, alone[:2]) < BATCH_GAP
+    with rig.ours(model, *options) as server:
+        again = [ask(server.ready(), prompt, 6) for prompt in reversed(prompts)][::-1]
+        server.post("/reset_prefix_cache")
+        assert rig.directory().published == 0
+    assert (again[3].cached, again[2].cached) == (128, 0)
+    assert gap(again, alone) < BATCH_GAP
+
+
+@pytest.mark.parametrize("family", ["v4", "v32"])
+def test_drafts_change_no_answer_and_their_pages_are_kept(rig, family):
+    model = rig.model(family)
+    with rig.ours(model, FP8) as server:
+        plain = ask(server.ready(), PROMPT, 10)
+    with rig.ours(model, FP8, drafts(2)) as server:
+        drafted = ask(server.ready(), PROMPT, 10)
+        assert re.search(
+            r"vllm:spec_decode_num_draft_tokens_total\S* [1-9]", server.get("/metrics")
+        )
+        assert "drafts" in "".join(cold_starts(server))
+    assert drafted.cached == 0 and gap([drafted], [plain]) < BATCH_GAP
+    before = rig.published()
+    with rig.ours(model, FP8, drafts(2)) as server:
+        warm = ask(server.ready(), PROMPT, 10)
+    assert warm.cached == 256 and warm == drafted
+    assert before.items() <= rig.published().items()
+    assert rig.metrics("attnprep_faults") == {}
+
+
+def test_two_ranks_are_warm_together_or_cold_together(rig):
+    model, answers, lines = rig.model("v4"), [], []
+    for lose in (False, False, True):
+        if lose:
+            rig.start_service(1)
+        with rig.ours(model, FP8, ranks=2) as server:
+            answers.append(ask(server.ready(), PROMPT))
+            lines.append(cold_starts(server))
+    assert [answer.cached for answer in answers] == [0, 256, 0]
+    assert answers[0] == answers[1] == answers[2]
+    assert lines[1:] == [[], ["for rank 1: its service has no cache"]]
+
+
+def test_other_weights_or_hashes_start_cold_and_a_lost_service_stops_nothing(rig):
+    with rig.ours(rig.model("glm"), FP8) as server:
+        first = ask(server.ready(), PROMPT)
+    tuned = rig.model("glm", seed=1)
+    with rig.ours(tuned, FP8) as server:
+        second = ask(server.ready(), PROMPT)
+        assert cold_starts(server) == ["for rank 0: its cache was written with other weights"]
+    assert second.cached == 0 and second != first
+    with rig.ours(tuned, FP8, PYTHONHASHSEED="7") as server:
+        server.ready()
+        assert cold_starts(server) == ["for rank 0: its cache was written with other hashes"]
+        assert rig.directory().published == 0
+        rig.services[0].process.kill()
+        wait_for(lambda: "its next start will be cold" in server.log())
+        assert ask(server, PROMPT) == second
+
+
+def test_nothing_is_adopted_while_a_worker_of_the_last_engine_lives(rig):
+    model, apart = rig.model("glm"), "--distributed-executor-backend=mp"
+    with rig.ours(model, FP8, apart) as old:
+        cold = ask(old.ready(), PROMPT)
+        pids = dict(holder.split(", pid ") for holder in rig.directory().holders)
+        worker = int(pids["vllm rank 0"])
+        os.kill(worker, signal.SIGSTOP)
+        os.kill(int(pids["vllm scheduler"]), signal.SIGKILL)
+        old.process.kill()
+        with rig.ours(model, FP8) as new:
+            wait_for(lambda: "Waiting for up to 60 s" in new.log())
+            assert f"pid {worker}" in new.log() and rig.directory().adopted == 0
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(worker, signal.SIGKILL)
+            warm = ask(new.ready(), PROMPT)
+    assert warm.cached == 256 and warm == cold
