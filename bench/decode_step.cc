@@ -148,6 +148,17 @@ absl::Status SetWeights(Client& client, const Cache& cache) {
   return absl::OkStatus();
 }
 
+// No earlier steps have run, and a compressor would take state of zeros for missing.
+absl::Status FillState(Client& client, const Cache& cache) {
+  const auto stream = client.device().BorrowStream(nullptr);
+  for (const v1::View& view : cache.info().layout().views()) {
+    if (!view.name().ends_with("state")) continue;
+    ABSL_RETURN_IF_ERROR(
+        stream->Fill(cache.slab().data() + view.offset(), 0x3C, view.pages() * view.page_stride()));
+  }
+  return stream->Synchronize();
+}
+
 absl::StatusOr<std::string> Download(Client& client, const std::byte* from, uint64_t bytes) {
   const auto stream = client.device().BorrowStream(nullptr);
   std::string copy(bytes, '\0');
@@ -180,6 +191,7 @@ absl::Status BenchDecodeStep(Client& client, Report& report) {
   spec.set_max_context(kContext);
   ABSL_ASSIGN_OR_RETURN(const Cache cache, CreateScratchCache(client, create));
   ABSL_RETURN_IF_ERROR(SetWeights(client, cache));
+  ABSL_RETURN_IF_ERROR(FillState(client, cache));
   ABSL_ASSIGN_OR_RETURN(const Layers layers, Layers::Of(cache.proto()));
   ABSL_ASSIGN_OR_RETURN(const Region region, client.Allocate(128 << 20));
   StepInputs inputs(client, region);

@@ -84,6 +84,18 @@ struct Vector {
 using Int32s = Vector<const int32_t>;
 using Int64s = Vector<const int64_t>;
 
+// Tells tokens from padding, by a flag or by the sign of a slot. Without either, all are tokens.
+struct Liveness {
+  Vector<const uint8_t> flags;
+  Int64s slots;
+  bool by_slots = false;
+
+  template <typename In = Reader>
+  ATTNPREP_HD bool operator()(int32_t t, const In& in = {}) const {
+    return (slots.Or(t, by_slots ? -1 : 0, in) >= 0) & (flags.Or(t, 1, in) != 0);
+  }
+};
+
 // Dense rows along up to two strided axes.
 struct Rows {
   std::byte* data = nullptr;

@@ -23,8 +23,12 @@ struct QNormRopeKvInsert {
   Int64s slots;  // Empty without KV.
   Floats kv_norm_weight;
   Pages pages;
+  bool has_kv;
 
   ATTNPREP_HD bool fp8() const { return pages.encoding.format == PageFormat::kFp8; }
+  // Only the faults of a query ask, here and in the other operations.
+  ATTNPREP_HD bool live(int32_t t) const { return !has_kv || slots.Or(t, kNone) >= 0; }
+  ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }
 };
 
 // out = x / rms(x) * weight.
@@ -50,6 +54,8 @@ struct MlaInsert {
   Pages pages;
   Rows latent_out;  // May be absent.
   Rows k_rope_out;  // Likewise.
+
+  ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }
 };
 
 struct RotateQuery {
@@ -59,6 +65,7 @@ struct RotateQuery {
   Rows q_out;
   Int64s positions;
   RopeTable rope;
+  Liveness live;
 };
 
 struct PackQuery {
@@ -75,6 +82,7 @@ struct PackQuery {
   Rows q_out;
   Int64s positions;
   RopeTable rope;
+  Liveness live;
 };
 
 }  // namespace attnprep::kernels

@@ -8,6 +8,7 @@
 
 #include "kernels/arguments.h"
 #include "kernels/pages.h"
+#include "kernels/stamp.h"
 
 namespace attnprep::kernels {
 
@@ -26,6 +27,7 @@ struct Groups {
   Int64s state_slots;
   Pages state;
   BlockTable state_table;
+  uint64_t* stamps;  // One for each slot of `state`. Null where the service sees to the state.
 
   struct Token {
     int32_t t;
@@ -60,12 +62,16 @@ struct Groups {
     return Emits(token, slots.Or(token.t, kNone));
   }
 
+  ATTNPREP_HD bool HasState(const Token& token, int64_t state_slot) const {
+    return (state_slot >= 0) & IsPosition(token.position) &
+           !(online() & (PlaceInGroup(token) == ratio - 1));
+  }
+
   // Whether a later step, a rollback or a prefix hit can need the token's state.
   template <typename In = Reader>
   ATTNPREP_HD bool Saves(const Token& token, const In& in = {}) const {
     const int32_t to_group_end = ratio - 1 - PlaceInGroup(token);
-    const bool has_state = (state_slots.Or(token.t, kNone, in) >= 0) & IsPosition(token.position) &
-                           !(online() & (to_group_end == 0));
+    const bool has_state = HasState(token, state_slots.Or(token.t, kNone, in));
     const bool ends_block = overlap & (prefix_block.value() > 1) &
                             (prefix_block.Remainder(token.position + to_group_end + 1) == 0);
     // It is not needed once the last token that reads it is certain to be accepted. Padding may
@@ -82,17 +88,57 @@ struct Groups {
            (slots.Or(token.t, kNone, in) & state_slots.Or(token.t, kNone, in)) >= 0;
   }
 
-  // The state saved for the token `back` positions earlier. Null before position 0, and after a
-  // bad lookup: such a member is left out of the pooling.
+  // The slot of the state saved for the token `back` positions earlier, or a fault. It is kNone
+  // before position 0, and unless it is `wanted`.
   template <typename In>
-  ATTNPREP_HD const float* Saved(const Token& token, int32_t back, const In& context,
-                                 bool reporter = true, bool wanted = true) const {
+  ATTNPREP_HD int32_t Saved(const Token& token, int32_t back, const In& context,
+                            bool reporter = true, bool wanted = true) const {
     const int64_t position = token.position - back;
     const int32_t slot =
         state_table.Find(token.request, position, context, wanted & IsPosition(position));
     CountIfFailed(slot, context, reporter);
+    return slot;
+  }
+  // Null for a negative slot.
+  ATTNPREP_HD const float* StateAt(int32_t slot) const {
     const std::byte* row = state.At(slot < 0 ? 0 : slot).values;
     return slot < 0 ? nullptr : reinterpret_cast<const float*>(row);
+  }
+
+  // Apart from Lacks, so that the GPU can load this beside the rows.
+  ATTNPREP_HD Stamped Inspect(int32_t slot) const {
+    if (!stamps || slot < 0) return {};
+    return {stamps[slot], Stamped::Head(state.At(slot).values)};
+  }
+  // Whether the state of `position` was wanted from `slot`, and is not there. Nothing that is
+  // pooled from it may then be written.
+  ATTNPREP_HD bool Lacks(int32_t slot, const Stamped& found, uint32_t position,
+                         const Context& context, bool reporter = true) const {
+    const bool stale = stamps && slot >= 0 && !found.Holds(position);
+    context.CountIf(stale & reporter, Fault::kState);
+    return stale | (slot < kNone);
+  }
+
+  // One thread calls this for each row that is saved, which is `good` unless it lacks something.
+  ATTNPREP_HD void Stamp(int32_t slot, uint32_t position, uint64_t head, bool good = true) const {
+    if (!stamps) return;
+    stamps[slot] = Stamped::Stamp(head, good ? Stamped::kSaved : Stamped::kVoid, position);
+  }
+  // And this for each token that may not be. Its slot can still hold the row of a rejected draft.
+  ATTNPREP_HD void StampIfSkipped(int32_t t, const Context& context) const {
+    if (!stamps) return;
+    const Token token = At(t);
+    const int64_t slot = state_slots.Or(t, kNone);
+    if (Saves(token) || !HasState(token, slot) || !state.Has(slot) || context.Aborted()) return;
+    Stamped found = Inspect(slot);
+    const uint64_t skipped = found.Skipping(token.position);
+    // A token that saves to the same slot wins.
+#ifdef __CUDA_ARCH__
+    atomicCAS(reinterpret_cast<unsigned long long*>(stamps + slot), found.stamp, skipped);
+#else
+    __atomic_compare_exchange_n(stamps + slot, &found.stamp, skipped, false, __ATOMIC_RELAXED,
+                                __ATOMIC_RELAXED);
+#endif
   }
 };
 
@@ -177,14 +223,22 @@ struct Compress {
 
   ATTNPREP_HD int32_t members() const { return groups.overlap ? 2 * groups.ratio : groups.ratio; }
 
-  // The kv_score row of the token `back` positions before `token`. Null if there is none, or if it
-  // is not `wanted`.
+  struct Member {
+    const float* row;  // Null if there is none, or if it is not wanted.
+    int32_t slot;      // As Groups::Saved gives it.
+  };
+
+  // The kv_score row of the token `back` positions before `token`.
   template <typename In>
-  ATTNPREP_HD const float* Member(const Groups::Token& token, int32_t back, const In& context,
-                                  bool reporter = true, bool wanted = true) const {
+  ATTNPREP_HD Member MemberOf(const Groups::Token& token, int32_t back, const In& context,
+                              bool reporter = true, bool wanted = true) const {
     const bool in_step = groups.InStep(token, -back, context) & wanted;
-    const float* saved = groups.Saved(token, back, context, reporter, wanted & !in_step);
-    return in_step ? kv_score.At<float>(token.t - back) : saved;
+    const int32_t slot = groups.Saved(token, back, context, reporter, wanted & !in_step);
+    return {in_step ? kv_score.At<float>(token.t - back) : groups.StateAt(slot), slot};
+  }
+
+  ATTNPREP_HD void Conclude(const Context& context) const {
+    pages.guard.Sign(groups.slots, context);
   }
 
   // The row of `ape` for member `j` of a ratio-4 group, counted from the oldest. Rows are as wide
@@ -200,6 +254,10 @@ struct PoolIndexKeys {
   const float* ape;
   Norm norm;
   Pages pages;
+
+  ATTNPREP_HD void Conclude(const Context& context) const {
+    pages.guard.Sign(groups.slots, context);
+  }
 };
 
 }  // namespace attnprep::kernels

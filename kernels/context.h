@@ -18,12 +18,16 @@ enum class Fault : uint8_t {
   kIndex,      // A row number past the block table, or otherwise out of range.
   kPage,       // A block-table entry outside the view.
   kLength,     // A length or start that is negative or does not fit the output.
+  kState,      // Compressor state that is not that of the position wanted.
+  kStep,       // Work on a managed cache that is not part of the step which its engine began.
+  kScale,      // FP8 rows that meet another scale than the one which wrote them.
   kNonFinite,  // A row with a NaN or an infinity.
 };
 
 // Indexed by Fault.
-inline constexpr std::array<std::string_view, 7> kFaultNames = {
-    "slot", "position", "request", "index", "page", "length", "non_finite"};
+inline constexpr std::array<std::string_view, 10> kFaultNames = {
+    "slot",   "position", "request", "index", "page",
+    "length", "state",    "step",    "scale", "non_finite"};
 
 // In device memory, zero at first. Kernels only add to it.
 struct Counters {
@@ -52,6 +56,8 @@ struct Context {
   Counters* counters = nullptr;
   // Optional. While it is not 0, operations leave caches alone and index maps give -1.
   const uint32_t* abort = nullptr;
+  // The program is part of a plan or a graph, so what its host knew of the step is out of date.
+  bool replayed = false;
 
   template <typename T>
   ATTNPREP_HD T Read(const T* at, bool wanted, T otherwise) const {
@@ -82,6 +88,16 @@ struct Context {
 #endif
   }
 };
+
+// Parameters may have a method Conclude(context), which one thread calls for the whole operation.
+// It comes after all earlier operations, and in no order with the operation's own work.
+template <typename Params>
+concept Concludes = requires { &Params::Conclude; };
+
+template <typename Params>
+ATTNPREP_HD void Conclude(const Params& p, const Context& context) {
+  if constexpr (Concludes<Params>) p.Conclude(context);
+}
 
 }  // namespace attnprep::kernels
 

@@ -93,7 +93,17 @@ struct GatherKv {
   RowSource source;
   Pages pages;
   float kv_scale;
+  bool scale_given;
   Rows out;
+
+  // For plain FP8: the caller's, or else the one that wrote the rows.
+  ATTNPREP_HD float Scale() const { return scale_given || Written() == 0 ? kv_scale : Written(); }
+  ATTNPREP_HD void Conclude(const Context& context) const {
+    context.CountIf(scale_given && Written() != 0 && Written() != kv_scale, Fault::kScale);
+  }
+
+ private:
+  ATTNPREP_HD float Written() const { return pages.guard.record ? pages.guard.record->scale : 0; }
 };
 
 struct GatherIndexKeys {
@@ -105,7 +115,7 @@ struct GatherIndexKeys {
 
 // A move, or one leg of it.
 struct MoveRows {
-  static constexpr int kMaxViews = 12;  // Keeps the parameters under a kilobyte.
+  static constexpr int kMaxViews = 12;  // Keeps the parameters near a kilobyte.
 
   // A whole move needs no scratch. It is for few pairs in views that share no bytes.
   enum class Leg : uint8_t { kToScratch, kFromScratch, kWhole };
@@ -133,8 +143,10 @@ struct MoveRows {
                   destination = destinations.Get(pair, context);
     const bool wanted = !context.Aborted() & (source >= 0) & (destination >= 0);
     const bool inside = p.Has(source) & p.Has(destination);
-    context.CountIf(wanted & !inside & reporter & (leg != Leg::kFromScratch), Fault::kSlot);
-    if (!(wanted & inside)) return {};
+    const bool barred = p.guard.Barred(context);
+    context.CountIf(wanted & (barred | !inside) & reporter & (leg != Leg::kFromScratch),
+                    inside ? Fault::kStep : Fault::kSlot);
+    if (!(wanted & inside) | barred) return {};
     std::byte* values = scratch[view] + int64_t{pair} * ScratchBytes(p.row);
     const RowAddress parked = {values, values + p.row.values};
     return {leg == Leg::kFromScratch ? parked : p.At(source),

@@ -9,18 +9,6 @@
 
 namespace attnprep::kernels {
 
-// Tells tokens from padding, by a flag or by the sign of a slot.
-struct Liveness {
-  Vector<const uint8_t> flags;
-  Int64s slots;
-  bool by_slots = false;
-
-  template <typename In>
-  ATTNPREP_HD bool operator()(int32_t t, const In& in) const {
-    return (slots.Or(t, by_slots ? kNone : 0, in) >= 0) & (flags.Or(t, 1, in) != 0);
-  }
-};
-
 struct IndexMap {
   enum class Kind : uint8_t { kTopK, kWindow, kCompressed, kCombined, kPools };
 
@@ -36,6 +24,7 @@ struct IndexMap {
     int32_t offset = 0;
     int32_t shift = 0;
     int32_t status = kNone;  // Or why the row is empty.
+    bool cut = false;        // The output has no room for all of them.
 
     ATTNPREP_HD int32_t size() const { return listed + run; }
   };
@@ -43,7 +32,7 @@ struct IndexMap {
   // How a row's entries are translated.
   struct Target {
     enum class Mode : int32_t { kEmpty, kAsIs, kSlots, kGathered } mode = Mode::kEmpty;
-    int32_t status = kNone;
+    int32_t status = kNone;          // Or a fault to count for the row.
     int32_t start = 0;               // kGathered.
     const int32_t* table = nullptr;  // kSlots.
   };
@@ -63,7 +52,7 @@ struct IndexMap {
   Rows out;
   Vector<int32_t> lengths;
   Vector<int32_t> safe_lengths;  // May be absent.
-  Int64s positions;
+  Int64s positions;              // For kTopK it may be absent.
 
   // Context parallelism and prefill, for kTopK.
   Divisor ranks;
@@ -83,14 +72,17 @@ struct IndexMap {
   // The GPU knows the kind when it compiles, so this and TargetOf take it again.
   template <typename In>
   ATTNPREP_HD Entries EntriesOf(Kind kind, int32_t t, const In& in) const {
-    if (kind == Kind::kTopK) return {indices.At<int32_t>(t), top_k};
+    if (kind == Kind::kTopK) return TopKEntries(t, in);
     if (kind == Kind::kCombined) return CombinedEntries(t, in);
     const int64_t position = positions.Get(t, in);
     if (!IsPosition(position)) return {.status = Failed(Fault::kPosition)};
     const int32_t seen = position + 1;
     if (kind == Kind::kWindow)
       return {.run_start = seen - Min(seen, window), .run = Min(seen, window)};
-    if (kind == Kind::kCompressed) return {.run = Min<int32_t>(ratio.Quotient(seen), columns)};
+    if (kind == Kind::kCompressed) {
+      const int32_t rows = ratio.Quotient(seen);
+      return {.run = Min(rows, columns), .cut = rows > columns};
+    }
     const int32_t pooled = seen / 4 * 4;
     return {
         indices.At<int32_t>(t), Min(pooled, 4 * top_k), pooled, seen - pooled, pooled / 4, 0, 2};
@@ -115,11 +107,13 @@ struct IndexMap {
     const int32_t prefill = prefill_request.Or(t, kNone, context);
     if (!live(t, context) | context.Aborted()) return {};
     if (entries.status != kNone) return {.status = entries.status};
-    if (kind != Kind::kTopK && t >= translated_tokens) return {Target::Mode::kAsIs};
+    const int32_t status = entries.cut ? Failed(Fault::kLength) : kNone;
+    if (kind != Kind::kTopK && t >= translated_tokens) return {Target::Mode::kAsIs, status};
     if (prefill >= prefill_starts.size || (prefill < 0 && !table.Has(request))) {
       return {.status = Failed(Fault::kRequest)};
     }
-    if (prefill < 0) return {.mode = Target::Mode::kSlots, .table = table.Row(request)};
+    if (prefill < 0)
+      return {.mode = Target::Mode::kSlots, .status = status, .table = table.Row(request)};
     const int32_t start = prefill_starts.Get(prefill, context);
     if (start < 0) return {.status = Failed(Fault::kLength)};
     return {.mode = Target::Mode::kGathered, .start = start};
@@ -164,6 +158,17 @@ struct IndexMap {
   }
 
  private:
+  // Only the bound depends on the position, so the list can load beside it.
+  template <typename In>
+  ATTNPREP_HD Entries TopKEntries(int32_t t, const In& in) const {
+    const int64_t position = positions.Or(t, 0, in);
+    const int32_t seen = ratio.Quotient(static_cast<uint32_t>(position) + 1);
+    return {.list = indices.At<int32_t>(t),
+            .listed = top_k,
+            .bound = positions.data ? seen : INT32_MAX,
+            .status = IsPosition(position) ? kNone : Failed(Fault::kPosition)};
+  }
+
   template <typename In>
   ATTNPREP_HD Entries CombinedEntries(int32_t t, const In& in) const {
     const int64_t token = int64_t{t} + query_starts.Get(0, in);
@@ -181,7 +186,7 @@ struct IndexMap {
             Min<int32_t>(ratio.Quotient(seen), top_k),
             static_cast<int32_t>(offset + first),
             static_cast<int32_t>(run),
-            window_offset,
+            Min<int32_t>(ratio.Quotient(seen), window_offset),
             offset};
   }
 };

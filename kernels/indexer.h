@@ -22,6 +22,7 @@ struct IndexQuery {
   Rows values_out;
   Rows scales_out;  // MXFP4 only.
   Rows weights_out;
+  Liveness live;
 
   ATTNPREP_HD Floats Weights(int32_t token) const { return {weights.At(token), bf16_weights}; }
   // `scale` is what the head's values must be multiplied by.
@@ -41,6 +42,8 @@ struct IndexKeyInsert {
   RopeTable rope;
   Norm norm;
   Pages pages;
+
+  ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }
 };
 
 // Every index becomes -1.

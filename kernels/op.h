@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "kernels/attention_inputs.h"
+#include "kernels/batch.h"
 #include "kernels/compress.h"
+#include "kernels/end_step.h"
 #include "kernels/gather.h"
 #include "kernels/index_maps.h"
 #include "kernels/indexer.h"
@@ -21,7 +23,7 @@ namespace attnprep::kernels {
 using Op = std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
                         IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap,
                         CompressedSlots, MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows,
-                        BuildRopeTable, BeginStep, EndStep, PackPages>;
+                        BuildRopeTable, DropPadding, CheckChunk, BeginStep, EndStep, PackPages>;
 
 struct OpList {
   // Groups run in order. The operations of one group may run in any order, or at once.

@@ -7,6 +7,7 @@
 
 #include "kernels/arguments.h"
 #include "kernels/context.h"
+#include "kernels/view_record.h"
 
 namespace attnprep::kernels {
 
@@ -90,6 +91,7 @@ struct Pages {
   int32_t width = 0;
   RowSize row = {};
   Encoding encoding;
+  ViewGuard guard;
 
   ATTNPREP_HD bool Has(int64_t slot) const {
     return static_cast<uint64_t>(slot) < static_cast<uint64_t>(slots);
@@ -101,13 +103,14 @@ struct Pages {
     return {page + r * row_stride, page + (page_rows.value() * row_stride + r * row.scales)};
   }
 
-  // Where to write `slot`: nowhere for padding, a bad slot, or an aborted step. Threads that share
-  // a row all ask, and one of them is the `reporter` of faults.
+  // Where to write `slot`: nowhere for padding, a bad slot, an aborted step or one that is not the
+  // engine's own. Threads that share a row all ask, and one of them is the `reporter` of faults.
   template <typename In>
   ATTNPREP_HD RowAddress ForWrite(int64_t slot, bool aborted, const In& context,
                                   bool reporter) const {
+    const bool barred = guard.Barred(context), writes = Has(slot) & !aborted & !barred;
     context.CountIf((slot >= slots) & reporter, Fault::kSlot);
-    const bool writes = Has(slot) & !aborted;
+    context.CountIf(barred & Has(slot) & reporter, Fault::kStep);
     const RowAddress row = At(writes ? slot : 0);
     return {writes ? row.values : nullptr, row.scales};
   }
@@ -134,6 +137,8 @@ struct BlockTable {
   Divisor page_rows;
   uint32_t pages = 0;             // Entries must be below this.
   uint32_t page_stride_rows = 0;  // Between pages, in the slots' numbering.
+  // An entry covers 2^-shift of a row, as in a table of token slots for compressed rows.
+  uint32_t shift = 0;
   Int64s slot_map;
   int32_t mapped_slots = 0;  // The slot map's entries must be below this.
 
@@ -141,10 +146,13 @@ struct BlockTable {
     return static_cast<uint32_t>(request) < static_cast<uint32_t>(requests);
   }
   ATTNPREP_HD const int32_t* Row(int32_t request) const { return Advanced(data, request, stride); }
-  ATTNPREP_HD uint32_t Column(uint32_t i) const { return page_rows.Quotient(i) & column_mask; }
+  ATTNPREP_HD uint32_t Column(uint32_t i) const {
+    const uint32_t unshifted = page_rows.Quotient(i);
+    return (Min(unshifted, ~0u >> shift) << shift) & column_mask;
+  }
 
   ATTNPREP_HD int32_t Slot(uint32_t page, uint32_t i) const {
-    return page * page_stride_rows + page_rows.Remainder(i);
+    return (page >> shift) * page_stride_rows + page_rows.Remainder(i);
   }
   template <typename In = Reader>
   ATTNPREP_HD int32_t Mapped(int32_t slot, const In& in = {}) const {

@@ -1,4 +1,4 @@
-// The operations that begin and end a managed cache's step.
+// The buffers of a managed cache's steps, and the operation that begins one.
 #ifndef ATTNPREP_KERNELS_STEP_H_
 #define ATTNPREP_KERNELS_STEP_H_
 
@@ -9,6 +9,7 @@
 #include "kernels/context.h"
 #include "kernels/pack_pages.h"
 #include "kernels/step_layout.h"
+#include "kernels/view_record.h"
 
 namespace attnprep::kernels {
 
@@ -18,9 +19,49 @@ struct Team {
   uint32_t threads = 1;
 };
 
-// Expands the next step's slot of the ring. It only reads `ended`, so it may be repeated. Clients
-// can write the ring, so all that becomes an address is checked.
-struct BeginStep {
+// A managed cache, as one engine's operation has it. Clients can write the buffers, so all that
+// becomes an address is checked.
+struct StepBuffers {
+  std::byte* steps;
+  std::byte* pages;
+  uint64_t pages_bytes;
+  ViewRecord* records;  // One for each view.
+  uint32_t engine;
+  StepShape shape;
+  StepLayout layout;
+
+  template <typename T>
+  ATTNPREP_HD T* At(uint64_t offset) const {
+    return reinterpret_cast<T*>(steps + offset);
+  }
+  ATTNPREP_HD StepProgress& progress() const { return *At<StepProgress>(0); }
+  ATTNPREP_HD StepView View(uint32_t v) const { return At<const StepView>(layout.views)[v]; }
+
+  // Null unless all of the page is within `pages`.
+  ATTNPREP_HD std::byte* Page(const StepView& view, uint32_t page) const {
+    if ((view.offset | view.page_stride) % sizeof(PageVector) != 0 || view.offset > pages_bytes ||
+        view.page_stride >= 1U << 31 ||
+        page * view.page_stride + view.page_bytes > pages_bytes - view.offset) {
+      return nullptr;
+    }
+    return pages + view.offset + page * view.page_stride;
+  }
+
+  // Lets only `writer` write the views from now on, or with 0 nobody.
+  ATTNPREP_HD void Admit(uint32_t writer, Team team) const {
+    for (uint32_t v = team.thread; v < shape.views; v += team.threads) {
+      records[v].engine = writer;
+      records[v].tokens = records[v].rescaled = 0;
+    }
+    if (team.thread == 0) progress().engine = writer;
+  }
+};
+
+// Expands the next step's slot of the ring, if the engine may run that step. It only reads `ended`,
+// so it may be repeated.
+struct BeginStep : StepBuffers {
+  enum class Claim : uint8_t { kNoStep, kGranted, kRefused, kContested };
+
   // What the slot says, or a step of nothing but padding.
   struct Slot {
     StepHeader header;
@@ -29,16 +70,8 @@ struct BeginStep {
     const PageCopy* copies;
   };
 
-  std::byte* steps;
-  std::byte* pages;
-  uint64_t pages_bytes;
-  StepShape shape;
-  StepLayout layout;
+  uint64_t meant;  // The step that the engine means, or 0.
 
-  template <typename T>
-  ATTNPREP_HD T* At(uint64_t offset) const {
-    return reinterpret_cast<T*>(steps + offset);
-  }
   ATTNPREP_HD int32_t* Table(uint32_t pool, uint32_t b) const {
     return At<int32_t>(layout.tables[pool]) + uint64_t{b} * shape.pool[pool].table_width;
   }
@@ -48,7 +81,7 @@ struct BeginStep {
   }
 
   ATTNPREP_HD Slot Open() const {
-    const uint64_t step = At<StepProgress>(0)->ended + 1;
+    const uint64_t step = progress().ended + 1;
     const auto* at = At<const StepHeader>(layout.ring + step % kStepSlots * layout.slot_bytes);
     const StepHeader h = *at;
     if (h.step != step || h.sequences > h.padded_sequences ||
@@ -60,6 +93,42 @@ struct BeginStep {
     const auto* requests = reinterpret_cast<const StepRequest*>(at + 1);
     const auto* entries = reinterpret_cast<const PageEntry*>(requests + h.sequences);
     return {h, requests, entries, reinterpret_cast<const PageCopy*>(entries + h.entries)};
+  }
+
+  // Nothing that Record writes changes the answer, so each block of a launch can ask for itself.
+  ATTNPREP_HD Claim Judge(const Slot& slot, const Context& context) const {
+    if (slot.header.step == 0) return Claim::kNoStep;
+    if (meant != 0 && !context.replayed)
+      return meant == slot.header.step ? Claim::kGranted : Claim::kRefused;
+    const StepProgress& p = progress();
+    if (engine == p.old_engine && p.replaced) return Claim::kRefused;
+    return p.engine == 0 || p.engine == engine ? Claim::kGranted : Claim::kContested;
+  }
+  // The tensors may be in use for the step's rightful engine.
+  ATTNPREP_HD static bool Expands(Claim claim) {
+    return claim == Claim::kNoStep || claim == Claim::kGranted;
+  }
+
+  // One team calls it. `had_begun` says that the open step was this engine's before.
+  ATTNPREP_HD void Record(Claim claim, const Slot& slot, bool had_begun, const Context& context,
+                          Team team) const {
+    if (claim == Claim::kGranted) Admit(engine, team);
+    // Or its layers would write one step's rows into the slots of another.
+    if (claim == Claim::kRefused && had_begun) Admit(0, team);
+    if (team.thread != 0 || claim == Claim::kNoStep) return;
+    StepProgress& p = progress();
+    context.CountIf(claim != Claim::kGranted, Fault::kStep);
+    if (claim == Claim::kRefused) p.refused = 1;
+    if (claim == Claim::kContested) p.contested = 1;
+    if (claim != Claim::kGranted) return;
+    p.tokens = slot.header.tokens;
+    p.contested = p.refused = 0;
+    p.last_engine = engine;
+    if (engine == p.old_engine) {
+      p.old_engine = 0;
+    } else {
+      p.replaced = 1;
+    }
   }
 
   // Request b, or one without tokens.
@@ -135,10 +204,7 @@ struct BeginStep {
   // All that belongs to no request.
   ATTNPREP_HD void Pad(const Slot& slot, Team team) const {
     const StepHeader& h = slot.header;
-    if (team.thread == 0) {
-      At<int32_t>(layout.query_starts)[h.padded_sequences] = h.tokens;
-      if (h.step != 0) At<StepProgress>(0)->begun = h.step;
-    }
+    if (team.thread == 0) At<int32_t>(layout.query_starts)[h.padded_sequences] = h.tokens;
     for (uint32_t t = h.tokens + team.thread; t < h.padded_tokens; t += team.threads) {
       SetToken(t, 0, -1);
     }
@@ -147,20 +213,13 @@ struct BeginStep {
   // One view's part of one copy. `item` is below header.copies * shape.views.
   ATTNPREP_HD void Copy(const Slot& slot, uint32_t item, const Context& context, Team team) const {
     const PageCopy copy = slot.copies[item / shape.views];
-    const StepView view = At<const StepView>(layout.views)[item % shape.views];
+    const StepView view = View(item % shape.views);
     if (view.pool != copy.pool || context.Aborted()) return;
-    const uint64_t last = copy.from > copy.to ? copy.from : copy.to;
-    if ((view.offset | view.page_stride) % sizeof(PageVector) != 0 || view.offset > pages_bytes ||
-        view.page_stride >= 1U << 31 ||
-        last * view.page_stride + view.page_bytes > pages_bytes - view.offset) {
-      if (team.thread == 0) context.Count(Fault::kPage);
-      return;
-    }
-    const auto page = [&](uint32_t n) {
-      return reinterpret_cast<PageVector*>(pages + view.offset + n * view.page_stride);
-    };
+    const auto* from = reinterpret_cast<const PageVector*>(Page(view, copy.from));
+    auto* to = reinterpret_cast<PageVector*>(Page(view, copy.to));
+    if (!from || !to) return context.CountIf(team.thread == 0, Fault::kPage);
     for (uint32_t i = team.thread; i < view.page_bytes / sizeof(PageVector); i += team.threads) {
-      page(copy.to)[i] = page(copy.from)[i];
+      to[i] = from[i];
     }
   }
 
@@ -169,17 +228,6 @@ struct BeginStep {
     At<int64_t>(layout.positions)[t] = position;
     At<int32_t>(layout.token_to_request)[t] = request;
     for (uint32_t p = 0; p < shape.pools; ++p) At<int64_t>(layout.slots[p])[t] = -1;
-  }
-};
-
-struct EndStep {
-  StepProgress* progress;
-
-  ATTNPREP_HD void Run(const Context& context) const {
-    const uint64_t step = progress->ended + 1;
-    if (progress->begun != step) return;
-    progress->ended = step;
-    progress->outcomes[step % kStepSlots] = 2 * step + (context.Aborted() ? 1 : 0);
   }
 };
 

@@ -13,11 +13,37 @@ inline constexpr int kStepSlots = 4;  // Step n is in slot n % kStepSlots.
 // BeginStep takes the views as rows of this many bytes, since a slab is too long for one axis.
 inline constexpr int kPagesRowBytes = 256;
 
-// At the start of the buffers. Steps count from 1.
+// How a step ended. It is one word, so that the host never sees half of it.
+struct alignas(8) StepOutcome {
+  enum Kind : uint8_t {
+    kDone,
+    kCleared,  // It ran no layer at all, so its rows were made zeros.
+    kAborted,
+    kContested,  // A second engine began it too.
+    kSkipped,    // `view` lacks some of its rows.
+    kRescaled,   // `view` has rows of another scale.
+  };
+
+  uint64_t step : 48;
+  uint64_t view : 13;
+  uint64_t kind : 3;
+};
+
+// At the start of the buffers. Steps count from 1. An engine is a number other than 0 that stands
+// for one opening of the cache.
 struct StepProgress {
   uint64_t ended;  // The step to run is the one after it.
-  uint64_t begun;
-  uint64_t outcomes[kStepSlots];  // Of an ended step: twice its number, plus 1 if it was aborted.
+  StepOutcome outcomes[kStepSlots];
+
+  // Of the step to run.
+  uint32_t engine;  // That has begun it, or 0.
+  uint32_t tokens;
+  uint32_t contested;
+  uint32_t refused;  // An engine tried to begin it, but could not prove that it was its own.
+
+  uint32_t last_engine;
+  uint32_t old_engine;  // The last one before Recover,
+  uint32_t replaced;    // and whether there is another now.
 };
 
 // A slot holds this header, then its requests, entries and copies, end to end.
@@ -54,12 +80,16 @@ struct PageCopy {
   uint32_t to;
 };
 
-// Where PageCopy finds a view. All are multiples of 16.
+// Where a step finds a view. All its sizes but `scale_bytes` are multiples of 16.
 struct StepView {
   uint64_t offset;
   uint64_t page_stride;
   uint32_t page_bytes;
   uint32_t pool;
+  uint32_t ratio;  // Tokens in a row.
+  uint32_t row_stride;
+  uint32_t value_bytes;
+  uint32_t scale_bytes;
 };
 
 // See StepShape in step.proto.

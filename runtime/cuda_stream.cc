@@ -16,14 +16,7 @@ CUdeviceptr Address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(
 
 template <typename Function>
 absl::Status LookUp(const char* name, Function& function) {
-  constexpr unsigned kVersion = 12000;
-  void* address = nullptr;
-  ABSL_RETURN_IF_ERROR(CudaStatus(
-      cudaGetDriverEntryPointByVersion(name, &address, kVersion, cudaEnableLegacyStream, nullptr),
-      name));
-  if (address == nullptr) {
-    return absl::UnavailableError(absl::StrFormat("the CUDA driver has no %s", name));
-  }
+  ABSL_ASSIGN_OR_RETURN(void* address, DriverFunction(name));
   function = reinterpret_cast<Function>(address);
   return absl::OkStatus();
 }
@@ -160,6 +153,16 @@ absl::Status CudaStatus(cudaError_t error, std::string_view what) {
   return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
                                              : absl::StatusCode::kInternal,
           absl::StrFormat("%s failed: %s (%d)", what, cudaGetErrorString(error), error)};
+}
+
+absl::StatusOr<void*> DriverFunction(const char* name) {
+  constexpr unsigned kVersion = 12000;
+  void* address = nullptr;
+  ABSL_RETURN_IF_ERROR(CudaStatus(
+      cudaGetDriverEntryPointByVersion(name, &address, kVersion, cudaEnableLegacyStream, nullptr),
+      name));
+  if (address != nullptr) return address;
+  return absl::UnavailableError(absl::StrFormat("the CUDA driver has no %s", name));
 }
 
 absl::StatusOr<Gpu> Gpu::Open(int ordinal) {

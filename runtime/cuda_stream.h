@@ -16,6 +16,9 @@ namespace attnprep::runtime {
 // `what` names the call. Clears the thread's last error, so that no later launch reports it.
 absl::Status CudaStatus(cudaError_t error, std::string_view what);
 
+// The address of one of the driver's functions.
+absl::StatusOr<void*> DriverFunction(const char* name);
+
 // One GPU, and the driver's functions that the CUDA runtime lacks. They are looked up and not
 // linked, so that the program starts where there is no driver.
 struct Gpu {

@@ -49,6 +49,7 @@ using Pacer = Backoff;
 struct Seen {
   uint32_t go;
   bool good;
+  bool own = true;  // The words are still this plan's.
 };
 
 // A stage's two words are read and written as one, so that signalling needs no fence.
@@ -62,12 +63,16 @@ __host__ __device__ Seen AwaitDone(const Handshake& h) {
   for (Pacer pacer;; pacer.Pause()) {
     const uint64_t words = Get(Both(h));
     const uint32_t go = static_cast<uint32_t>(words);
-    const bool aborted = Get(h.abort) != 0 || (h.watched && Get(&h.client->failed) != 0);
+    const bool aborted = Get(&h.plan->abort) != 0 || (h.watched && Get(&h.client->failed) != 0);
+    if (Get(&h.plan->serial) != h.serial) {
+      Put(&h.client->failed, 1u);
+      return {go, false, false};
+    }
     if (!aborted && words >> 32 != 0) return {go, true};
     // Signed, because the GPU's clock can be set back.
     if (aborted ||
         static_cast<int64_t>(Nanoseconds() - start) > static_cast<int64_t>(h.timeout_ns)) {
-      Put(h.abort, 1u);
+      Put(&h.plan->abort, 1u);
       Put(&h.client->failed, 1u);
       return {go, false};
     }
@@ -77,7 +82,7 @@ __host__ __device__ Seen AwaitDone(const Handshake& h) {
 // A failed plan's stages are still signalled, so that the service's step runs out at once.
 __host__ __device__ void Shake(const Handshake& h) {
   const Seen seen = AwaitDone(h);
-  if (!h.signal) return;
+  if (!h.signal || !seen.own) return;
   if (h.watched) Put(&h.client->signals, Get(&h.client->signals) + 1);
   Put(Both(h), (seen.go ^ 1) | (seen.good ? 0 : uint64_t{1} << 32));
   if (h.wait) AwaitDone(h);

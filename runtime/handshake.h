@@ -25,6 +25,8 @@ struct alignas(32) StageWords {
 struct PlanWords {
   // Set by either side, and cleared only by a reset.
   alignas(128) uint32_t abort = 0;
+  // The plan's own, until the service gives these words up. A stalled stream may come after that.
+  uint64_t serial = 0;
   alignas(128) uint32_t blocks_done = 0;  // For kernels::Signal.
 };
 
@@ -38,7 +40,8 @@ struct ClientWords {
 // with `wait`, waits for it. Each wait gives up after the timeout, and aborts the plan.
 struct Handshake {
   StageWords* stage;
-  uint32_t* abort;
+  PlanWords* plan;
+  uint64_t serial;
   ClientWords* client;
   uint64_t timeout_ns;
   bool watched;

@@ -9,7 +9,7 @@ namespace attnprep::runtime {
 
 // Raise it with any change to the bytes of a page, of compressor state, of SlabHeader or of a
 // plan's control block, so that an in-process library of another release refuses to attach.
-inline constexpr uint32_t kLayoutVersion = 1;
+inline constexpr uint32_t kLayoutVersion = 2;
 
 // In each cache's slab, at CacheInfo.header_offset.
 struct SlabHeader {

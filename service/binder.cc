@@ -64,8 +64,8 @@ absl::StatusOr<runtime::Resolver::BoundView> Binder::View(const v1::ViewRef& ref
   const auto* open = dynamic_cast<const OpenCache*>(resource);
   if (open == nullptr) return Connection::WrongKind(ref.cache(), "cache");
   const Cache& cache = *open->cache();
-  if (const v1::View* view = cache.FindView(ref.name()))
-    return BoundView{view, cache.slab().data()};
+  if (const auto found = cache.views().find(ref.name()); found != cache.views().end())
+    return found->second;
   return absl::NotFoundError(
       absl::StrFormat("cache %s has no view named %s", Quoted(cache.name()), Quoted(ref.name())));
 }

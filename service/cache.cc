@@ -67,7 +67,7 @@ absl::StatusOr<SlabPlan> PlanCache(const v1::CreateCacheRequest& request) {
   if (!request.has_model()) return absl::InvalidArgumentError("layout is missing, and so is model");
   absl::StatusOr<ModelPlan> model = PlanModel(request.model());
   ABSL_RETURN_IF_ERROR(Prefixed("model.", model.status()));
-  ABSL_ASSIGN_OR_RETURN(SlabPlan plan, PlanSlab(model->layout));
+  ABSL_ASSIGN_OR_RETURN(SlabPlan plan, PlanSlab(model->layout, model->model.spec().managed()));
   *plan.info.mutable_model() = std::move(model->model);
   plan.source = request.model();
   return plan;
@@ -77,12 +77,13 @@ absl::StatusOr<SlabPlan> PlanCache(const v1::CreateCacheRequest& request) {
 
 Cache::Cache(SlabPlan plan, std::shared_ptr<runtime::Memory> memory)
     : plan_(std::move(plan)), memory_(std::move(memory)) {
-  for (const v1::View& view : layout().views()) views_[view.name()] = &view;
+  views_ =
+      runtime::BindViews(layout().views(), tensors(), slab(), plan_.info.model().spec().managed());
 }
 
 const v1::View* Cache::FindView(std::string_view name) const {
   const auto found = views_.find(name);
-  return found == views_.end() ? nullptr : found->second;
+  return found == views_.end() ? nullptr : found->second.view;
 }
 
 v1::CacheInfo Cache::Info() const {

@@ -18,6 +18,7 @@
 #include "attnprep/v1/cache.pb.h"
 #include "attnprep/v1/service.pb.h"
 #include "kernels/context.h"
+#include "runtime/ops/bound_views.h"
 #include "service/allocator.h"
 #include "service/resource.h"
 #include "service/scheduler.h"
@@ -40,6 +41,7 @@ class Cache {
   const v1::Model* model() const { return plan_.info.has_model() ? &plan_.info.model() : nullptr; }
   // What makes such a model again.
   const v1::ModelSpec& source() const { return plan_.source; }
+  const runtime::BoundViews& views() const { return views_; }
   // Null if there is none.
   const v1::View* FindView(std::string_view name) const;
 
@@ -56,7 +58,7 @@ class Cache {
 
   const SlabPlan plan_;
   const std::shared_ptr<runtime::Memory> memory_;
-  absl::flat_hash_map<std::string_view, const v1::View*> views_;
+  runtime::BoundViews views_;
   std::atomic<uint32_t> open_count_ = 0;
   std::atomic<uint64_t> times_opened_ = 0;
   kernels::Counters reported_ = {};  // Guarded by the store's faults_mutex_.

@@ -1,6 +1,5 @@
 #include "service/connection.h"
 
-#include <cstring>
 #include <random>
 #include <utility>
 
@@ -15,6 +14,7 @@ constexpr int kEpochShift = 48;
 constexpr uint64_t kBelowEpoch = (uint64_t{1} << kEpochShift) - 1;
 constexpr int kMaxFences = 16;
 constexpr size_t kMaxClientName = 128;
+constexpr uint64_t kBlockBytes = 64 * runtime::kTimelineBytes;
 
 uint64_t RandomBits() {
   std::random_device random;
@@ -111,22 +111,31 @@ void Connection::Close() {
 
 absl::StatusOr<std::unique_ptr<ConnectionTable>> ConnectionTable::Create(runtime::Device& device,
                                                                          const Options& options,
-                                                                         Scheduler& scheduler) {
-  std::unique_ptr<ConnectionTable> table(new ConnectionTable(options, scheduler));
-  const uint64_t pages = uint64_t{2} * options.max_connections;
-  ABSL_ASSIGN_OR_RETURN(table->timelines_,
-                        runtime::SharedMemory::Create(pages * runtime::kTimelineBytes));
-  ABSL_ASSIGN_OR_RETURN(table->pin_, device.Pin(table->timelines_->bytes()));
-  const absl::MutexLock lock(table->pages_mutex_);
-  for (uint64_t i = 0; i < pages; ++i) table->free_pages_.push_back(i * runtime::kTimelineBytes);
+                                                                         Scheduler& scheduler,
+                                                                         Allocator& allocator) {
+  std::unique_ptr<ConnectionTable> table(
+      new ConnectionTable(device, options, scheduler, allocator));
+  const absl::MutexLock lock(table->block_mutex_);
+  ABSL_RETURN_IF_ERROR(table->StartBlock());
   return table;
+}
+
+absl::Status ConnectionTable::StartBlock() {
+  auto block = std::make_unique<Block>();
+  ABSL_ASSIGN_OR_RETURN(block->memory, runtime::SharedMemory::Create(kBlockBytes));
+  ABSL_ASSIGN_OR_RETURN(block->pin, device_.Pin(block->memory->bytes()));
+  block_ = allocator_.Adopt(std::move(block));
+  return absl::OkStatus();
 }
 
 // The top bit stays clear, for languages without unsigned integers. Ids start at a random point,
 // so that they differ from the last run's even if the epoch does not.
-ConnectionTable::ConnectionTable(const Options& options, Scheduler& scheduler)
-    : options_(options),
+ConnectionTable::ConnectionTable(runtime::Device& device, const Options& options,
+                                 Scheduler& scheduler, Allocator& allocator)
+    : device_(device),
+      options_(options),
       scheduler_(scheduler),
+      allocator_(allocator),
       epoch_(1 + RandomBits() % 0x7fff),
       last_id_(RandomBits() & (kBelowEpoch >> 1)) {}
 
@@ -141,30 +150,27 @@ absl::StatusOr<std::shared_ptr<Connection>> ConnectionTable::Open(
   }
   absl::Status full = absl::ResourceExhaustedError(absl::StrFormat(
       "%d connections are open, the most that --max_connections allows", options_.max_connections));
-  uint64_t page = 0;
-  {
-    const absl::MutexLock lock(pages_mutex_);
-    if (free_pages_.empty()) return full;
-    page = free_pages_.front();
-    free_pages_.pop_front();
-  }
   std::shared_ptr<Connection> connection(new Connection(*this));
-  connection->words_ = reinterpret_cast<uint64_t*>(timelines_->bytes().data() + page);
-  std::memset(connection->words_, 0, runtime::kTimelineBytes);
-  std::shared_ptr<void> page_owner(connection->words_, [this, page](void*) {
-    const absl::MutexLock lock(pages_mutex_);
-    free_pages_.push_back(page);
-  });
+  std::shared_ptr<Block> block;
+  {
+    const absl::MutexLock lock(block_mutex_);
+    if (block_->used == kBlockBytes) {
+      ABSL_RETURN_IF_ERROR(StartBlock());
+    }
+    block = block_;
+    const uint64_t page = std::exchange(block->used, block->used + runtime::kTimelineBytes);
+    connection->words_ = reinterpret_cast<uint64_t*>(block->memory->bytes().data() + page);
+    connection->timelines_.set_shm_name(block->memory->name());
+    connection->timelines_.set_offset(page);
+  }
   // Random, since knowing it is all that it takes to act as this client.
   connection->id_ = uint64_t{epoch_} << kEpochShift | (RandomBits() & kBelowEpoch);
   connection->client_name_ = std::move(client_name);
   connection->stall_timeout_ = stall_timeout;
-  connection->timelines_.set_shm_name(timelines_->name());
-  connection->timelines_.set_offset(page);
   ABSL_ASSIGN_OR_RETURN(connection->queue_,
                         scheduler_.NewQueue({.stall_timeout = stall_timeout,
                                              .timelines = connection->words_,
-                                             .keep = std::move(page_owner),
+                                             .keep = std::move(block),
                                              .on_failure = std::move(on_failure)}));
   const absl::MutexLock lock(mutex_);
   if (open_.size() >= options_.max_connections) return full;

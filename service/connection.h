@@ -5,7 +5,6 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <memory>
 #include <string>
@@ -19,6 +18,7 @@
 #include "attnprep/v1/sharing.pb.h"
 #include "google/protobuf/repeated_field.h"
 #include "runtime/shared_memory.h"
+#include "service/allocator.h"
 #include "service/options.h"
 #include "service/resource.h"
 #include "service/scheduler.h"
@@ -92,7 +92,8 @@ class ConnectionTable {
  public:
   static absl::StatusOr<std::unique_ptr<ConnectionTable>> Create(runtime::Device& device,
                                                                  const Options& options,
-                                                                 Scheduler& scheduler);
+                                                                 Scheduler& scheduler,
+                                                                 Allocator& allocator);
 
   // `on_failure` is called, once, if the connection fails. It should then be closed.
   absl::StatusOr<std::shared_ptr<Connection>> Open(
@@ -110,19 +111,28 @@ class ConnectionTable {
  private:
   friend class Connection;
 
-  ConnectionTable(const Options& options, Scheduler& scheduler);
+  // Pages of timelines. Each is handed out only once, since a stalled client's stream may write it
+  // at any later time. The block goes with the last of its connections.
+  struct Block {
+    std::unique_ptr<runtime::SharedMemory> memory;
+    std::unique_ptr<runtime::Memory> pin;
+    uint64_t used = 0;  // Bytes.
+  };
+
+  ConnectionTable(runtime::Device& device, const Options& options, Scheduler& scheduler,
+                  Allocator& allocator);
+  absl::Status StartBlock() ABSL_EXCLUSIVE_LOCKS_REQUIRED(block_mutex_);
   // Says why `id` was not found.
   absl::Status Unknown(uint64_t id, std::string_view what, std::string_view why) const;
 
+  runtime::Device& device_;
   const Options& options_;
   Scheduler& scheduler_;
+  Allocator& allocator_;
   const uint32_t epoch_;
   std::atomic<uint64_t> last_id_;
-  std::unique_ptr<runtime::SharedMemory> timelines_;  // A page for each connection.
-  std::unique_ptr<runtime::Memory> pin_;
-  absl::Mutex pages_mutex_;
-  // Reused oldest first, since a closed client's stream may still write its page for a moment.
-  std::deque<uint64_t> free_pages_ ABSL_GUARDED_BY(pages_mutex_);
+  absl::Mutex block_mutex_;
+  std::shared_ptr<Block> block_ ABSL_GUARDED_BY(block_mutex_);
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Connection>> open_ ABSL_GUARDED_BY(mutex_);
 };

@@ -100,7 +100,8 @@ absl::Status Core::Init(uint64_t workspace_bytes,
   allocator_ = std::make_unique<Allocator>(*device_, *scheduler_, metrics_);
   caches_ = std::make_unique<CacheStore>(options_, *allocator_, *scheduler_, *staging_,
                                          workspace_bytes, metrics_);
-  ABSL_ASSIGN_OR_RETURN(connections_, ConnectionTable::Create(*device_, options_, *scheduler_));
+  ABSL_ASSIGN_OR_RETURN(connections_,
+                        ConnectionTable::Create(*device_, options_, *scheduler_, *allocator_));
   ExportGauges();
   return absl::OkStatus();
 }

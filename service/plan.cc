@@ -30,6 +30,17 @@ constexpr double kSwitchMilliseconds = 0.3;
 
 // Constant once it is built.
 struct Plan::Compiled final : Resource {
+  explicit Compiled(Core& core)
+      : shared(core.scheduler().stream()), serial(core.connections().NewId()) {}
+  // The words are about to be another's, and a stalled client's stream may yet come to signal.
+  ~Compiled() override {
+    if (words == nullptr) return;
+    shared.Write(&words->serial, uint64_t{0}).IgnoreError();
+    shared.Synchronize().IgnoreError();
+  }
+
+  runtime::Stream& shared;
+  const uint64_t serial;
   Holds holds;
   absl::Duration timeout;
   PlanWords* words = nullptr;
@@ -92,6 +103,7 @@ class Plan::Builder {
     compiled_->nothing = std::move(empty.program);
     compiled_->context = core_.scheduler().context();
     compiled_->context.abort = &compiled_->words->abort;
+    compiled_->context.replayed = true;
     ABSL_RETURN_IF_ERROR(Record(recorder));
     ABSL_RETURN_IF_ERROR(FillWorkspace());
     for (auto& held : binder_.TakeHolds()) compiled_->holds.push_back(std::move(held));
@@ -140,6 +152,7 @@ class Plan::Builder {
     compiled_->words = reinterpret_cast<PlanWords*>(control->bytes().data());
     compiled_->stages = reinterpret_cast<StageWords*>(compiled_->words + 1);
     description_.set_control_offset(control->offset());
+    description_.set_serial(compiled_->serial);
 
     const v1::DeviceInfo& device = core_.device().info();
     if (compiled_->served.empty() || device.kind() != v1::DEVICE_KIND_CUDA || device.mps()) {
@@ -203,7 +216,7 @@ class Plan::Builder {
   Core& core_;
   Connection& connection_;
   Binder binder_;
-  const std::shared_ptr<Compiled> compiled_ = std::make_shared<Compiled>();
+  const std::shared_ptr<Compiled> compiled_ = std::make_shared<Compiled>(core_);
   v1::Plan description_;
 };
 
@@ -227,6 +240,7 @@ absl::Status Plan::Begin() {
   *compiled_->aborted = 0;
   runtime::Stream& stream = core_.scheduler().stream();
   absl::Status status = stream.Fill(compiled_->words, 0, sizeof(PlanWords));
+  status.Update(stream.Write(&compiled_->words->serial, compiled_->serial));
   status.Update(stream.Copy(compiled_->stages, first->bytes().data(), stage_bytes));
   status.Update(stream.Synchronize());
   ABSL_RETURN_IF_ERROR(status);

@@ -42,7 +42,17 @@ class Planner {
     return Place(weight.name(), weight.dtype(), weight.shape());
   }
 
-  SlabPlan Finish() && {
+  SlabPlan Finish(bool managed) && {
+    const auto place = [&](std::string_view name, int64_t bytes) {
+      plan_.tensors[std::string(name)] =
+          runtime::DenseTensor(0, Reserve(bytes), v1::DATA_TYPE_UINT8, {bytes});
+    };
+    const auto& views = plan_.info.layout().views();
+    place(runtime::kRecordsTensor, views.size() * sizeof(kernels::ViewRecord));
+    for (const v1::View& view : views) {
+      const uint64_t bytes = runtime::StampBytes(view);
+      if (bytes > 0 && !managed) place(runtime::StampsTensor(view), bytes);
+    }
     plan_.info.set_layout_version(runtime::kLayoutVersion);
     plan_.info.set_header_offset(Reserve(sizeof(runtime::SlabHeader)));
     plan_.info.set_bytes(end_);
@@ -90,12 +100,12 @@ absl::Status AddAll(Planner& planner, absl::Status (Planner::*add)(const Part&),
 
 }  // namespace
 
-absl::StatusOr<SlabPlan> PlanSlab(const v1::CacheLayout& layout) {
+absl::StatusOr<SlabPlan> PlanSlab(const v1::CacheLayout& layout, bool managed) {
   Planner planner;
   ABSL_RETURN_IF_ERROR(AddAll(planner, &Planner::AddView, layout.views(), "views"));
   ABSL_RETURN_IF_ERROR(AddAll(planner, &Planner::AddTable, layout.rope_tables(), "rope_tables"));
   ABSL_RETURN_IF_ERROR(AddAll(planner, &Planner::AddWeight, layout.weights(), "weights"));
-  return std::move(planner).Finish();
+  return std::move(planner).Finish(managed);
 }
 
 absl::Status CheckName(std::string_view name) {

@@ -17,8 +17,9 @@ struct SlabPlan {
   v1::ModelSpec source;                       // As it was given, if the layout came from a model.
 };
 
-// Checks `layout` and fills in its defaults. Errors start with the field's name.
-absl::StatusOr<SlabPlan> PlanSlab(const v1::CacheLayout& layout);
+// Checks `layout` and fills in its defaults. Errors start with the field's name. The state of a
+// `managed` cache needs no stamps.
+absl::StatusOr<SlabPlan> PlanSlab(const v1::CacheLayout& layout, bool managed = false);
 
 // Checks the name of a cache or of one of its parts. The error starts with "name".
 absl::Status CheckName(std::string_view name);

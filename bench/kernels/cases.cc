@@ -220,8 +220,10 @@ Workload PoolIndexKeys(const Step& s) {
 
 Workload TopK(const Step& s, std::string_view kind, int top_k, int ratio,
               std::vector<Setting> more = {}) {
-  more.emplace_back("indices", s.in.Below(kContext / ratio, {s.tokens, top_k}));
-  return One(kind, s.Lookup(kPageRows, ratio, more), s.tokens * (8 * top_k + 8));
+  more.insert(more.end(), {{"indices", s.in.Below(kContext / ratio, {s.tokens, top_k})},
+                           {"positions", s.in.Int64s(std::vector<int64_t>(s.tokens, kContext - 1))},
+                           {"ratio", ratio}});
+  return One(kind, s.Lookup(kPageRows, ratio, more), s.tokens * (8 * top_k + 16));
 }
 
 Workload Combine(const Step& s) {

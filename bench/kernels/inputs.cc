@@ -81,6 +81,7 @@ v1::ViewRef Inputs::AddGeometry(v1::PageFormat format, int page_rows, int64_t pa
   ref.set_cache(views_.size());
   ref.set_name(absl::StrCat(views_.size()));
   views_.push_back(runtime::CompleteView(view).value());
+  stamps_.push_back(nullptr);
   return ref;
 }
 
@@ -92,6 +93,9 @@ v1::ViewRef Inputs::AddView(v1::PageFormat format, int page_rows, int64_t pages,
   views_.back().set_offset(data - memory_.data());
   if (format == v1::PAGE_FORMAT_STATE || format == v1::PAGE_FORMAT_ONLINE_STATE) {
     FillNormalFp32(data, bytes, nullptr);
+    const uint64_t stamp_bytes = runtime::StampBytes(views_.back());
+    stamps_.back() = reinterpret_cast<uint64_t*>(Take(stamp_bytes));
+    cudaMemsetAsync(stamps_.back(), 0, stamp_bytes, nullptr);
   } else {
     FillBelow(data, bytes, 0x3F000000, nullptr);
   }
@@ -99,7 +103,8 @@ v1::ViewRef Inputs::AddView(v1::PageFormat format, int page_rows, int64_t pages,
 }
 
 absl::StatusOr<Inputs::BoundView> Inputs::View(const v1::ViewRef& ref) {
-  return BoundView{&views_[ref.cache()], memory_.data()};
+  return BoundView{
+      .view = &views_[ref.cache()], .slab = memory_.data(), .stamps = stamps_[ref.cache()]};
 }
 
 absl::StatusOr<std::byte*> Inputs::Upload(std::string_view data) {

@@ -52,7 +52,8 @@ class Inputs : public runtime::Resolver {
   std::span<std::byte> memory_;
   uint64_t used_ = 0;
   std::mt19937 random_{1};
-  std::deque<v1::View> views_;  // A ViewRef's `cache` is its place here.
+  std::deque<v1::View> views_;    // A ViewRef's `cache` is its place here.
+  std::deque<uint64_t*> stamps_;  // Likewise. Null but for state.
   v1::Tensor rope_table_;
 };
 

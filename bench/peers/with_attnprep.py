@@ -14,7 +14,7 @@ from bench.peers import inputs, side
 from bench.peers.inputs import EPS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 # Peers need tensors of their own, so the one cache that is attached spans all addresses.
 _CACHE, _BASE, _BYTES = 1, 256, 1 << 47
 _DTYPE_NAMES = {torch.float8_e4m3fn: "float8_e4m3"}

@@ -65,6 +65,16 @@ Values DecodeValues(const Batch& batch) {
                                                       : Cut(batch, 0, DecodeTokens(batch));
 }
 
+// Without requests, the host has not said how many tokens there are.
+bool MayHavePadding(const Batch& batch, uint32_t tokens) {
+  if (batch.values.contains("token_count")) return true;
+  const auto found = batch.values.find("positions");
+  const auto* positions =
+      found == batch.values.end() ? nullptr : std::get_if<v1::Tensor>(&found->second);
+  return !batch.tokens.empty() && positions != nullptr && positions->shape_size() == 1 &&
+         positions->shape(0) > tokens;
+}
+
 v1::Tensor Inline(const std::vector<int32_t>& elements) {
   return InlineTensor(v1::DATA_TYPE_INT32, elements);
 }
@@ -76,16 +86,15 @@ class ChunkBuilder {
                uint32_t first_token)
       : model_(&model),
         layer_(&layer),
-        request_starts_(first_request),
+        first_request_(first_request),
         query_starts_{static_cast<int32_t>(first_token)} {}
 
-  bool empty() const { return requests_.empty(); }
+  bool empty() const { return seq_lens_.empty(); }
 
   void Add(uint32_t start, uint32_t tokens) {
     const auto length = static_cast<int32_t>(start + tokens);
     const uint32_t window = model_->config().sliding_window();
-    requests_.push_back(static_cast<int32_t>(request_starts_.size()));
-    request_starts_.push_back(static_cast<int32_t>(rows_));
+    row_starts_.push_back(static_cast<int32_t>(rows_));
     rows_ += length;
     seq_lens_.push_back(length);
     query_starts_.push_back(query_starts_.back() + static_cast<int32_t>(tokens));
@@ -101,13 +110,13 @@ class ChunkBuilder {
   // What the outputs of PrefillKeys and Prefill take, at most.
   uint64_t Bytes() const {
     constexpr uint64_t kKeyBytes = 132;
-    constexpr uint64_t kOutputs = 6;
+    constexpr uint64_t kOutputs = 12;
     const v1::ModelConfig& config = model_->config();
     const uint64_t keys = layer_->prefill_keys().ops().empty() ? 0 : key_starts_.back();
     uint64_t kv = 0;
     uint64_t columns = 0;
     if (config.sliding_window() > 0) {
-      kv = requests_.size() * (compressed_rows_ + window_rows_) * 512;
+      kv = seq_lens_.size() * (compressed_rows_ + window_rows_) * 512;
       columns =
           (layer_->top_k() > 0 ? layer_->top_k() : compressed_rows_) + config.sliding_window();
     } else {
@@ -115,19 +124,18 @@ class ChunkBuilder {
       // Pools are first expanded to tokens.
       columns = (config.index_topk() + 128) * (config.index_ratio() > 1 ? 2 : 1);
     }
-    return 2 * kv + keys * kKeyBytes + sizeof(int32_t) * Tokens() * (columns + 128) +
+    return 2 * kv + keys * kKeyBytes + sizeof(int32_t) * Tokens() * (columns + 128 + 8) +
            kOutputs * 256;
   }
 
   Chunk Finish(const Batch& batch) const {
-    Chunk chunk = {.first_request = static_cast<uint32_t>(requests_.front()),
-                   .requests = static_cast<uint32_t>(requests_.size()),
+    Chunk chunk = {.first_request = first_request_,
+                   .requests = static_cast<uint32_t>(seq_lens_.size()),
                    .first_token = static_cast<uint32_t>(query_starts_.front()),
                    .tokens = Tokens(),
                    .key_starts = key_starts_};
     chunk.values = Cut(batch, chunk.first_token, chunk.tokens);
     chunk.values.insert({
-        {"chunk.requests", Inline(requests_)},
         {"chunk.seq_lens", Inline(seq_lens_)},
         {"chunk.tokens", chunk.tokens},
         {"chunk.key_starts", Inline(key_starts_)},
@@ -136,9 +144,7 @@ class ChunkBuilder {
         {"chunk.gather_lens", Inline(gather_lens_)},
         {"chunk.window_offset", compressed_rows_},
         {"chunk.request_rows", compressed_rows_ + window_rows_},
-        {"chunk.row_starts",
-         Inline({request_starts_.begin() + chunk.first_request, request_starts_.end()})},
-        {"chunk.request_starts", Inline(request_starts_)},
+        {"chunk.row_starts", Inline(row_starts_)},
         {"chunk.rows", static_cast<uint32_t>(rows_)},
     });
     return chunk;
@@ -149,9 +155,9 @@ class ChunkBuilder {
 
   const v1::Model* model_;
   const v1::Layer* layer_;
-  std::vector<int32_t> request_starts_;  // By the request's number in the batch.
+  uint32_t first_request_;
   std::vector<int32_t> query_starts_;
-  std::vector<int32_t> requests_;
+  std::vector<int32_t> row_starts_;
   std::vector<int32_t> seq_lens_;
   std::vector<int32_t> gather_lens_;
   std::vector<int32_t> key_starts_ = {0};
@@ -180,7 +186,8 @@ absl::StatusOr<const v1::Layer*> Layers::Find(uint32_t layer) const {
 Batch Layers::BatchOf(const v1::Step& step, uint32_t decode_requests) const {
   Batch batch = {.starts = {step.starts().begin(), step.starts().end()},
                  .tokens = {step.tokens().begin(), step.tokens().end()},
-                 .decode_requests = decode_requests};
+                 .decode_requests = decode_requests,
+                 .step = step.step()};
   for (auto [name, tensor] : step.tensors()) {
     tensor.set_region(cache_.region().id());
     batch.values.emplace(name, std::move(tensor));
@@ -195,12 +202,22 @@ Batch Layers::BatchOf(const v1::Step& step, uint32_t decode_requests) const {
 absl::StatusOr<OpList> Layers::Begin(const Batch& batch, const Values& given) const {
   ABSL_RETURN_IF_ERROR(CheckBatch(batch));
   ABSL_RETURN_IF_ERROR(CheckNames({&model().step(), &model().decode_step()}, given));
+  const uint32_t tokens = std::reduce(batch.tokens.begin(), batch.tokens.end());
+  const Values told = {{"batch.step", batch.step}, {"batch.tokens", tokens}};
+  const Values decoding = DecodeValues(batch);
+  const bool only_decodes = batch.decode_requests == batch.tokens.size();
   OpList list;
-  ABSL_RETURN_IF_ERROR(list.Add(model().begin_step(), cache_, {}));
+  ABSL_RETURN_IF_ERROR(list.Add(model().begin_step(), cache_, {&told}));
+  // Cut to the decode tokens, the slots have no padding, and must not be replaced by all.
+  if (!only_decodes && batch.decode_requests > 0) {
+    ABSL_RETURN_IF_ERROR(list.Add(model().decode_step(), cache_, {&given, &decoding}));
+  }
+  if (MayHavePadding(batch, tokens)) {
+    ABSL_RETURN_IF_ERROR(list.Add(model().padding(), cache_, {&told, &batch.values}));
+  }
   ABSL_RETURN_IF_ERROR(list.Add(model().step(), cache_, {&given, &batch.values}));
-  if (batch.decode_requests > 0 || batch.tokens.empty()) {
-    const Values values = DecodeValues(batch);
-    ABSL_RETURN_IF_ERROR(list.Add(model().decode_step(), cache_, {&given, &values}));
+  if (only_decodes) {
+    ABSL_RETURN_IF_ERROR(list.Add(model().decode_step(), cache_, {&given, &decoding}));
   }
   return list;
 }
@@ -258,9 +275,10 @@ absl::StatusOr<OpList> Layers::Prefill(uint32_t layer, const Chunk& chunk,
   return Fill(layer, &v1::Layer::prefill, chunk.values, given);
 }
 
-absl::StatusOr<OpList> Layers::End() const {
+absl::StatusOr<OpList> Layers::End(bool own_kernels) const {
   OpList list;
-  ABSL_RETURN_IF_ERROR(list.Add(model().end_step(), cache_, {}));
+  const Values given = {{"own_kernels", uint32_t{own_kernels}}};
+  ABSL_RETURN_IF_ERROR(list.Add(model().end_step(), cache_, {&given}));
   return list;
 }
 

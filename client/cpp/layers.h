@@ -18,12 +18,13 @@ namespace attnprep {
 // The requests of a step. Those that decode come first.
 struct Batch {
   // "positions", "token_to_request", each pool's "<pool>.slots" and "<pool>.table", and once they
-  // have been computed the outputs of Layers::Begin.
+  // have been computed the outputs of Layers::Begin. Optionally "token_count".
   Values values;
   // For each request, the position of its first new token, and how many it has.
   std::vector<uint32_t> starts;
   std::vector<uint32_t> tokens;
   uint32_t decode_requests = 0;
+  uint64_t step = 0;  // Of a managed cache. With 0, Begin takes whichever is next.
 };
 
 // Neighbouring prefill requests whose KV is gathered together.
@@ -69,8 +70,8 @@ class Layers {
   // A chunk, after selection.
   absl::StatusOr<OpList> Prefill(uint32_t layer, const Chunk& chunk,
                                  const Values& given = {}) const;
-  // Ends a managed cache's step. Empty for any other cache.
-  absl::StatusOr<OpList> End() const;
+  // Ends a managed cache's step. Empty for any other cache. `own_kernels` is as in EndStep.
+  absl::StatusOr<OpList> End(bool own_kernels = false) const;
 
  private:
   explicit Layers(v1::Cache cache) : cache_(std::move(cache)) {}

@@ -1,6 +1,8 @@
 #include "client/cpp/model_runner.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -44,6 +46,26 @@ absl::Status ModelRunner::SetWeight(uint32_t layer, std::string_view name,
       client_->Write(tensor, {reinterpret_cast<const char*>(values.data()), values.size_bytes()}));
 }
 
+// Weights start as NaN.
+absl::Status ModelRunner::CheckWeights(uint32_t layer) {
+  if (weighted_.contains(layer)) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const v1::Layer* found, layers_.Find(layer));
+  ABSL_RETURN_IF_ERROR(client_->Synchronize(stream_));
+  for (const std::string& name : found->weights()) {
+    ABSL_ASSIGN_OR_RETURN(const v1::Tensor tensor,
+                          cache_.Tensor(absl::StrCat("layers.", layer, ".", name)));
+    ABSL_ASSIGN_OR_RETURN(const std::string bytes, client_->Read(tensor));
+    std::vector<float> values(bytes.size() / sizeof(float));
+    std::memcpy(values.data(), bytes.data(), bytes.size());
+    if (std::ranges::any_of(values, [](float x) { return std::isnan(x); })) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("layer ", layer, "'s weight ", Quoted(name), " is not set; call SetWeight"));
+    }
+  }
+  weighted_.insert(layer);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Outputs> ModelRunner::Run(absl::StatusOr<OpList> list) {
   ABSL_RETURN_IF_ERROR(list.status());
   Outputs outputs;
@@ -71,7 +93,9 @@ absl::StatusOr<const Outputs*> ModelRunner::Begin(Batch batch, const Values& giv
 }
 
 absl::StatusOr<Outputs> ModelRunner::Prepare(uint32_t layer, const Values& given) {
-  return Run(layers_.Prepare(layer, batch_, given));
+  ABSL_ASSIGN_OR_RETURN(OpList list, layers_.Prepare(layer, batch_, given));
+  ABSL_RETURN_IF_ERROR(CheckWeights(layer));
+  return Run(std::move(list));
 }
 
 absl::StatusOr<Outputs> ModelRunner::Decode(uint32_t layer, const Values& given) {
@@ -92,10 +116,10 @@ absl::StatusOr<Outputs> ModelRunner::Prefill(uint32_t layer, const Chunk& chunk,
   return Run(layers_.Prefill(layer, chunk, given));
 }
 
-absl::Status ModelRunner::End() {
+absl::Status ModelRunner::End(bool own_kernels) {
   batch_ = {};
   shared_ = {};
-  return Run(layers_.End()).status();
+  return Run(layers_.End(own_kernels)).status();
 }
 
 }  // namespace attnprep

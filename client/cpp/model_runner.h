@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,7 +33,8 @@ class Outputs {
   std::map<std::string, v1::OutputRef, std::less<>> refs_;
 };
 
-// Calls are ordered on one stream, like kernels, and wait for nothing. Not thread-safe.
+// Calls are ordered on one stream, like kernels, and only a layer's first Prepare waits for it.
+// Not thread-safe.
 class ModelRunner {
  public:
   // `cache` was made from a model.
@@ -53,7 +55,7 @@ class ModelRunner {
   absl::StatusOr<std::vector<Chunk>> Chunks(uint32_t layer, uint64_t bytes = 0) const;
   absl::StatusOr<Outputs> PrefillKeys(uint32_t layer, const Chunk& chunk, const Values& given = {});
   absl::StatusOr<Outputs> Prefill(uint32_t layer, const Chunk& chunk, const Values& given = {});
-  absl::Status End();
+  absl::Status End(bool own_kernels = false);
 
  private:
   ModelRunner(std::shared_ptr<Client> client, Cache cache, Layers layers, CUstream_st* stream)
@@ -62,6 +64,7 @@ class ModelRunner {
         layers_(std::move(layers)),
         stream_(stream) {}
   absl::StatusOr<Outputs> Run(absl::StatusOr<OpList> list);
+  absl::Status CheckWeights(uint32_t layer);
 
   std::shared_ptr<Client> client_;
   Cache cache_;
@@ -69,6 +72,7 @@ class ModelRunner {
   CUstream_st* stream_;
   Batch batch_;
   Outputs shared_;
+  std::set<uint32_t> weighted_;  // The layers whose weights were seen to be set.
 };
 
 }  // namespace attnprep

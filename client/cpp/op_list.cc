@@ -15,10 +15,14 @@ using google::protobuf::Message;
 struct Field {
   absl::Status Set(const Message& value) const {
     if (field->message_type() != value.GetDescriptor()) return Mismatch();
-    message->GetReflection()->MutableMessage(message, field)->CopyFrom(value);
+    message->GetReflection()->MutableMessage(message, field)->MergeFrom(value);
     return absl::OkStatus();
   }
   absl::Status Set(uint32_t value) const {
+    if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
+      message->GetReflection()->SetBool(message, field, value != 0);
+      return absl::OkStatus();
+    }
     if (field->cpp_type() != FieldDescriptor::CPPTYPE_UINT32) return Set(static_cast<float>(value));
     message->GetReflection()->SetUInt32(message, field, value);
     return absl::OkStatus();
@@ -79,6 +83,7 @@ absl::Status OpList::Add(const v1::OpTemplate& list, const v1::Cache& cache,
       ref.set_name(field.field->name());
     }
     for (const Values* given : values) {
+      if (hole.output() && given != *values.begin()) break;
       const auto it = given->find(name);
       if (it == given->end()) continue;
       return std::visit([&](const auto& value) { return field.Set(value); }, it->second);

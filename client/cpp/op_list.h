@@ -15,13 +15,13 @@
 namespace attnprep {
 
 // What fills a hole. docs/models.md lists the names.
-using Value = std::variant<v1::Tensor, v1::BlockTable, uint32_t, float>;
+using Value = std::variant<v1::Tensor, v1::BlockTable, uint32_t, uint64_t, float>;
 using Values = std::map<std::string, Value, std::less<>>;
 
 // Operations for one call or one stage of a plan.
 struct OpList {
-  // Appends `list`. A name is looked up in each of `values` in turn. After an error, which names
-  // the hole, this list is of no use.
+  // Appends `list`. A name is looked up in each of `values` in turn, an output's only in the first.
+  // After an error, which names the hole, this list is of no use.
   absl::Status Add(const v1::OpTemplate& list, const v1::Cache& cache,
                    std::initializer_list<const Values*> values);
 

@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "client/inprocess/gpu_keeper.h"
 #include "client/inprocess/session.h"
 #include "client/inprocess/stages.h"
 
@@ -53,6 +54,11 @@ std::span<std::byte> Bytes(void* data, uint64_t size) {
 
 CUstream_st* Stream(void* stream) { return static_cast<CUstream_st*>(stream); }
 
+// Any call into CUDA makes the session's GPU the thread's, which the caller must not notice.
+inprocess::GpuKeeper KeepGpu(const inprocess::Session& session) {
+  return inprocess::GpuKeeper(session.device().info());
+}
+
 }  // namespace
 
 uint32_t attnprep_abi_version() { return ATTNPREP_ABI_VERSION; }
@@ -62,15 +68,21 @@ const char* attnprep_last_error() { return last_error.c_str(); }
 int attnprep_open(const void* device, size_t device_size, attnprep_session** session) {
   return Report([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto info, Parse<v1::DeviceInfo>(device, device_size));
+    const inprocess::GpuKeeper keeper(info);
     ABSL_ASSIGN_OR_RETURN(auto opened, inprocess::Session::Open(info));
     *session = new attnprep_session{std::move(opened)};
     return absl::OkStatus();
   }());
 }
 
-void attnprep_close(attnprep_session* session) { delete session; }
+void attnprep_close(attnprep_session* session) {
+  if (session == nullptr) return;
+  const auto keeper = KeepGpu(*session->session);
+  delete session;
+}
 
 int attnprep_attach(attnprep_session* session, const void* cache, size_t cache_size, void* slab) {
+  const auto keeper = KeepGpu(*session->session);
   const auto parsed = Parse<v1::Cache>(cache, cache_size);
   return Report(parsed.ok() ? session->session->Attach(*parsed, static_cast<std::byte*>(slab))
                             : parsed.status());
@@ -106,6 +118,7 @@ const void* attnprep_program_outputs(const attnprep_program* program, size_t* si
 }
 
 int attnprep_program_launch(const attnprep_program* program, void* stream) {
+  const auto keeper = KeepGpu(program->session);
   return Report(program->session.Launch(program->program, Stream(stream)));
 }
 
@@ -115,6 +128,7 @@ int attnprep_plan_create(attnprep_session* session, const void* request, size_t 
                          const void* planned, size_t planned_size, const attnprep_region* workspace,
                          const attnprep_region* regions, size_t region_count,
                          attnprep_plan** plan) {
+  const auto keeper = KeepGpu(*session->session);
   return Report([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto asked, Parse<v1::CreatePlanRequest>(request, request_size));
     ABSL_ASSIGN_OR_RETURN(const auto answer, Parse<v1::Plan>(planned, planned_size));
@@ -128,14 +142,17 @@ int attnprep_plan_create(attnprep_session* session, const void* request, size_t 
 }
 
 int attnprep_plan_signal(attnprep_plan* plan, uint32_t stage, void* stream) {
+  const auto keeper = KeepGpu(plan->stages->session());
   return Report(plan->stages->Signal(stage, Stream(stream)));
 }
 
 int attnprep_plan_wait(attnprep_plan* plan, uint32_t stage, void* stream) {
+  const auto keeper = KeepGpu(plan->stages->session());
   return Report(plan->stages->Wait(stage, Stream(stream)));
 }
 
 int attnprep_plan_run(attnprep_plan* plan, uint32_t stage, void* stream) {
+  const auto keeper = KeepGpu(plan->stages->session());
   return Report(plan->stages->Run(stage, Stream(stream)));
 }
 
@@ -143,4 +160,8 @@ int attnprep_plan_status(const attnprep_plan* plan) { return Report(plan->stages
 
 void attnprep_plan_reset(attnprep_plan* plan) { plan->stages->Reset(); }
 
-void attnprep_plan_destroy(attnprep_plan* plan) { delete plan; }
+void attnprep_plan_destroy(attnprep_plan* plan) {
+  if (plan == nullptr) return;
+  const auto keeper = KeepGpu(plan->stages->session());
+  delete plan;
+}

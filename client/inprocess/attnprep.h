@@ -2,7 +2,7 @@
  * plans.
  *
  * It makes no RPC and maps no cache: the caller does both, and passes serialized attnprep.v1
- * messages and addresses. Any thread may call it.
+ * messages and addresses. Any thread may call it, and keeps its current GPU.
  *
  * A function that returns int gives 0, or a gRPC status code with attnprep_last_error() set.
  * A `stream` is a cudaStream_t, and what is enqueued on it can be captured in a CUDA graph. On the

@@ -27,8 +27,11 @@ class Session::Binder final : public runtime::Resolver {
     const absl::ReaderMutexLock lock(session.mutex_);
     Binder binder(session.caches_, regions, place);
     ABSL_ASSIGN_OR_RETURN(runtime::Compiled compiled, runtime::Compile(stage.ops(), binder));
-    // Only a cache that the program uses is sure to stay mapped while it runs.
+    // The service sees only the faults that are counted in a cache.
     kernels::Counters* counters = binder.counters_;
+    if (counters == nullptr && !session.caches_.empty()) {
+      counters = session.caches_.begin()->second.counters;
+    }
     if (counters == nullptr) {
       counters = reinterpret_cast<kernels::Counters*>(session.own_counters_->bytes().data());
     }
@@ -51,7 +54,7 @@ class Session::Binder final : public runtime::Resolver {
       return absl::NotFoundError(absl::StrFormat("cache %d is not attached", ref.cache()));
     }
     const auto view = cache->views.find(ref.name());
-    if (view != cache->views.end()) return BoundView{&view->second, cache->slab.data()};
+    if (view != cache->views.end()) return view->second;
     return absl::NotFoundError("the cache has no view named " + Quoted(ref.name()));
   }
 
@@ -116,14 +119,17 @@ absl::Status Session::Attach(const v1::Cache& cache, std::byte* slab) {
   ABSL_RETURN_IF_ERROR(stream->Synchronize());
   ABSL_RETURN_IF_ERROR(CheckLayoutVersion(version, "the memory given as the cache's slab"));
 
-  Attached attached = {{slab, info.bytes()}, &header->counters};
+  Attached attached = {
+      {slab, info.bytes()}, &header->counters, std::make_unique<v1::CacheLayout>()};
   for (const v1::View& given : info.layout().views()) {
     ABSL_ASSIGN_OR_RETURN(v1::View view, runtime::CompleteView(given));
     if (runtime::ViewEnd(view) > info.bytes()) {
       return absl::InvalidArgumentError("the view " + Quoted(given.name()) + " ends past the slab");
     }
-    attached.views[given.name()] = std::move(view);
+    *attached.layout->add_views() = std::move(view);
   }
+  attached.views = runtime::BindViews(attached.layout->views(), cache.tensors(), attached.slab,
+                                      info.model().spec().managed());
   const absl::MutexLock lock(mutex_);
   caches_[cache.region().id()] = std::move(attached);
   return absl::OkStatus();

@@ -15,6 +15,7 @@
 #include "attnprep/v1/plans.pb.h"
 #include "client/inprocess/attnprep.h"
 #include "runtime/device.h"
+#include "runtime/ops/bound_views.h"
 
 namespace attnprep::inprocess {
 
@@ -52,7 +53,8 @@ class Session {
   struct Attached {
     std::span<std::byte> slab;
     kernels::Counters* counters;
-    absl::flat_hash_map<std::string, v1::View> views;
+    std::unique_ptr<v1::CacheLayout> layout;
+    runtime::BoundViews views;
   };
 
   Session() = default;

@@ -31,6 +31,7 @@ absl::StatusOr<std::unique_ptr<Stages>> Stages::Create(const Session& session,
   }
   std::unique_ptr<Stages> stages(new Stages(session));
   stages->timeout_ = absl::Milliseconds(plan.timeout_ms());
+  stages->serial_ = plan.serial();
   stages->local_.resize(plan.stages_size());
   ABSL_RETURN_IF_ERROR(stages->MapWords(plan, workspace));
   const bool can_abort = !std::ranges::all_of(plan.stages(), &v1::PlannedStage::in_process);
@@ -38,6 +39,7 @@ absl::StatusOr<std::unique_ptr<Stages>> Stages::Create(const Session& session,
     if (!plan.stages(i).in_process()) continue;
     auto program = session.Compile(request.stages(i), regions, plan.stages(i), workspace);
     ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat("stages[", i, "]."), program.status()));
+    program->context.replayed = true;
     if (can_abort) program->context.abort = &stages->plan_words_->abort;
     stages->local_[i] = *std::move(program);
   }
@@ -109,7 +111,8 @@ absl::Status Stages::Enqueue(uint32_t stage, CUstream_st* stream, bool signal, b
 absl::Status Stages::Shake(uint32_t stage, runtime::Stream& stream, bool signal, bool wait) const {
   const runtime::Handshake handshake = {
       .stage = &stage_words_[stage],
-      .abort = &plan_words_->abort,
+      .plan = plan_words_,
+      .serial = serial_,
       .client = client_words_,
       .timeout_ns = static_cast<uint64_t>(absl::ToInt64Nanoseconds(timeout_)),
       .watched = shared_ != nullptr,

@@ -30,6 +30,7 @@ class Stages {
   absl::Status Wait(uint32_t stage, CUstream_st* stream) const;
   absl::Status Run(uint32_t stage, CUstream_st* stream) const;
   absl::Status status() const;
+  const Session& session() const { return session_; }
   void Reset();
 
  private:
@@ -42,6 +43,7 @@ class Stages {
 
   const Session& session_;
   absl::Duration timeout_;
+  uint64_t serial_ = 0;
   std::vector<std::optional<Program>> local_;  // By stage. Empty for one that the service runs.
   runtime::PlanWords* plan_words_ = nullptr;
   runtime::StageWords* stage_words_ = nullptr;

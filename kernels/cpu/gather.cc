@@ -28,7 +28,7 @@ void CopyRow(const RowSize& size, RowAddress from, RowAddress to) {
 void Run(const GatherKv& p, const Context& context) {
   ForEachRow(p.source, p.pages, context, [&](int32_t row, int32_t slot) {
     const Row values =
-        slot < 0 ? Row(p.pages.width) : Row::Decode(p.pages, p.pages.At(slot), p.kv_scale);
+        slot < 0 ? Row(p.pages.width) : Row::Decode(p.pages, p.pages.At(slot), p.Scale());
     values.Store(p.source.Place(p.out, row));
   });
 }

@@ -6,10 +6,9 @@
 namespace attnprep::kernels::cpu {
 namespace {
 
-int32_t Entry(const IndexMap& p, const IndexMap::Entries& entries, int32_t j) {
+int32_t Entry(const IndexMap::Entries& entries, int32_t j) {
   if (j >= entries.listed) return IndexMap::RunEntry(entries, j);
-  const int32_t listed = entries.list ? entries.list[j >> entries.shift] : j;
-  return p.kind == IndexMap::Kind::kTopK ? listed : IndexMap::ListedEntry(entries, j, listed);
+  return IndexMap::ListedEntry(entries, j, entries.list ? entries.list[j >> entries.shift] : j);
 }
 
 int32_t Translate(const IndexMap& p, int32_t t, const IndexMap::Target& target, int32_t entry) {
@@ -19,9 +18,9 @@ int32_t Translate(const IndexMap& p, int32_t t, const IndexMap::Target& target, 
     case IndexMap::Target::Mode::kAsIs:
       return entry;
     case IndexMap::Target::Mode::kGathered:
-      return p.GatheredRow(target, entry);
+      return entry < 0 ? entry : p.GatheredRow(target, entry);
     case IndexMap::Target::Mode::kSlots:
-      const int32_t row = p.OwnRow(entry);
+      const int32_t row = entry < 0 ? entry : p.OwnRow(entry);
       return row < 0 ? row : p.table.Find(p.requests[t], row, Reader());
   }
   return kNone;
@@ -37,7 +36,7 @@ void Run(const IndexMap& p, const Context& context) {
     int32_t* out = p.out.At<int32_t>(t);
     int32_t valid = 0, written = 0;
     for (int32_t j = 0; j < entries.size(); ++j) {
-      const int32_t result = Translate(p, t, target, Entry(p, entries, j));
+      const int32_t result = Translate(p, t, target, Entry(entries, j));
       CountIfFailed(result, context);
       valid += result >= 0;
       if (result >= 0 || !p.compact) out[written++] = std::max(result, kNone);
@@ -51,8 +50,9 @@ void Run(const CompressedSlots& p, const Context& context) {
   for (int32_t t = 0; t < p.out.size; ++t) p.out[t] = p.SlotOf(t, context);
 }
 
-void Run(const MaskEmptyRows& p, const Context&) {
+void Run(const MaskEmptyRows& p, const Context& context) {
   for (int32_t t = 0; t < p.lengths.size; ++t) {
+    context.CountIf(p.lengths[t] < 0, Fault::kLength);
     if (p.lengths[t] > 0) continue;
     for (int32_t h = 0; h < p.heads; ++h) {
       if (p.lse.data) p.lse.At<float>(t)[h] = -INFINITY;

@@ -23,6 +23,8 @@ void Run(const GatherKv& p, const Context& context);
 void Run(const GatherIndexKeys& p, const Context& context);
 void Run(const MoveRows& p, const Context& context);
 void Run(const BuildRopeTable& p, const Context& context);
+void Run(const DropPadding& p, const Context& context);
+void Run(const CheckChunk& p, const Context& context);
 void Run(const BeginStep& p, const Context& context);
 void Run(const EndStep& p, const Context& context);
 void Run(const PackPages& p, const Context& context);

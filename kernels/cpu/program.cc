@@ -7,8 +7,12 @@
 namespace attnprep::kernels {
 
 void RunOnCpu(const Program& program, const Context& context, const Signal& signal) {
+  const auto run = [&](const auto& p) {
+    cpu::Run(p, context);
+    Conclude(p, context);
+  };
   for (const std::vector<Op>& group : program->groups) {
-    for (const Op& op : group) std::visit([&](const auto& p) { cpu::Run(p, context); }, op);
+    for (const Op& op : group) std::visit(run, op);
   }
   if (!signal.word) return;
   const uint32_t value =

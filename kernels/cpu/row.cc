@@ -112,23 +112,23 @@ void Row::StoreE4m3(std::byte* to) const {
   for (float x : values()) *to++ = std::byte{ToE4m3(x)};
 }
 
-void Row::StoreKv(const Encoding& encoding, RowAddress to, Half half) {
+void Row::StoreKv(const Encoding& encoding, RowAddress to) {
   if (encoding.format == PageFormat::kFp8) return StoreE4m3(to.values);
-  if (encoding.format == PageFormat::kBf16) return Store(to.values, half);
-  if (!encoding.round_once) Round(half);
+  if (encoding.format == PageFormat::kBf16) return Store(to.values);
+  if (!encoding.round_once) Round();
   if (encoding.format == PageFormat::kKv584) {
     std::memset(to.scales, 0, Kv584::kScaleBytes);
     for (int g = 0; g < Kv584::kQuantized / Kv584::kGroup; ++g) {
       const Scale scale = QuantizeGroup(encoding.rule, g * Kv584::kGroup, Kv584::kGroup, to.values);
       to.scales[g] = std::byte{scale.Ue8m0()};
     }
-    return StoreTail(Kv584::kQuantized, to.values + Kv584::kQuantized, half);
+    return StoreTail(Kv584::kQuantized, to.values + Kv584::kQuantized);
   }
   auto* scales = reinterpret_cast<float*>(to.values + Kv656::kScalesAt);
   for (int g = 0; g < kKvWidth / Kv656::kGroup; ++g) {
     scales[g] = QuantizeGroup(encoding.rule, g * Kv656::kGroup, Kv656::kGroup, to.values).value;
   }
-  StoreTail(kKvWidth, to.values + Kv656::kRopeAt, half);
+  StoreTail(kKvWidth, to.values + Kv656::kRopeAt);
 }
 
 float Row::StoreIndex(const Encoding& encoding, RowAddress to) {

@@ -38,8 +38,8 @@ class Row {
 
   void Store(std::byte* to, Half half = Half::kBf16) const;
   void StoreE4m3(std::byte* to) const;
-  // As a KV format. Unless the encoding rounds once, all but plain FP8 round to `half` first.
-  void StoreKv(const Encoding& encoding, RowAddress to, Half half = Half::kBf16);
+  // As a KV format. Unless the encoding rounds once, all but plain FP8 round to bf16 first.
+  void StoreKv(const Encoding& encoding, RowAddress to);
   // Rounds to bf16 unless the encoding rounds once, applies its Hadamard rotation, and quantizes.
   // `to.scales` may be null for FP8. Returns the FP8 scale, or 1.
   float StoreIndex(const Encoding& encoding, RowAddress to);
@@ -48,7 +48,7 @@ class Row {
   void Hadamard();
   float Amax(int first, int count) const;
   Scale QuantizeGroup(ScaleRule rule, int first, int count, std::byte* values) const;
-  void StoreTail(int first, std::byte* to, Half half) const;
+  void StoreTail(int first, std::byte* to, Half half = Half::kBf16) const;
 
   int width_;
   std::array<float, kKvWidth + kRopeWidth> values_ = {};

@@ -8,23 +8,24 @@
 namespace attnprep::kernels::cpu {
 namespace {
 
-bool CheckPosition(const RopeTable& rope, int64_t position, const Context& context) {
-  if (!rope.Covers(position)) context.Count(Fault::kPosition);
+bool CheckPosition(const RopeTable& rope, int64_t position, const Context& context,
+                   bool live = true) {
+  context.CountIf(live && !rope.Covers(position), Fault::kPosition);
   return rope.Covers(position);
 }
 
-void CheckFinite(bool finite, const Context& context) {
-  if (!finite) context.Count(Fault::kNonFinite);
+void CheckFinite(bool finite, const Context& context, bool live = true) {
+  context.CountIf(live && !finite, Fault::kNonFinite);
 }
 
 void PrepareQuery(const QNormRopeKvInsert& p, int32_t t, const Context& context) {
   const int64_t position = p.positions.Or(t, 0);
-  const bool covered = CheckPosition(p.rope, position, context);
+  const bool covered = CheckPosition(p.rope, position, context, p.live(t));
   for (int32_t h = 0; h < p.padded_heads; ++h) {
     Row row(kKvWidth);
     if (covered && h < p.heads) {
       row = Row::Load(p.q.At(t, h), kKvWidth, p.half);
-      CheckFinite(row.RmsNorm(p.eps), context);
+      CheckFinite(row.RmsNorm(p.eps), context, p.live(t));
       row.Rotate(p.rope, position);
     }
     if (p.fp8()) {
@@ -45,14 +46,15 @@ void InsertKv(const QNormRopeKvInsert& p, int32_t t, const Context& context) {
     return;
   }
   Row row = Row::Load(p.kv.At(t), kKvWidth, p.half);
-  CheckFinite(row.Finite(), context);
+  bool finite = true;
   if (p.kv_norm_weight.data) {
-    row.RmsNorm(p.eps, p.kv_norm_weight);
+    finite = row.RmsNorm(p.eps, p.kv_norm_weight);
     row.Round(p.half);
   }
   row.Rotate(p.rope, position);
+  CheckFinite(finite && row.Finite(), context);
   if (p.fp8()) row.Multiply(p.kv_gain);
-  row.StoreKv(p.pages.encoding, to, p.half);
+  row.StoreKv(p.pages.encoding, to);
 }
 
 // The rotary part of a key or query of V3.2 or GLM. Zeros if `from` is null.
@@ -118,10 +120,10 @@ void Run(const MlaInsert& p, const Context& context) {
 void Run(const RotateQuery& p, const Context& context) {
   for (int32_t t = 0; t < p.tokens; ++t) {
     const int64_t position = p.positions[t];
-    const bool covered = CheckPosition(p.rope, position, context);
+    const bool covered = CheckPosition(p.rope, position, context, p.live(t));
     for (int32_t h = 0; h < p.heads; ++h) {
       const Row row = RotaryPart(covered ? p.q.At(t, h) : nullptr, p.rope, position, false);
-      CheckFinite(row.Finite(), context);
+      CheckFinite(row.Finite(), context, p.live(t));
       row.Store(p.q_out.At(t, h));
     }
   }
@@ -130,7 +132,7 @@ void Run(const RotateQuery& p, const Context& context) {
 void Run(const PackQuery& p, const Context& context) {
   for (int32_t t = 0; t < p.tokens; ++t) {
     const int64_t position = p.positions.Or(t, 0);
-    const bool covered = CheckPosition(p.rope, position, context);
+    const bool covered = CheckPosition(p.rope, position, context, p.live(t));
     for (int32_t h = 0; h < p.padded_heads; ++h) {
       const bool live = covered && h < p.heads;
       Row row = live ? Row::Load(p.q_nope.At(t, h), kKvWidth) : Row(kKvWidth);
@@ -138,7 +140,7 @@ void Run(const PackQuery& p, const Context& context) {
         row.Append(RotaryPart(live && p.q_rope.data ? p.q_rope.At(t, h) : nullptr, p.rope, position,
                               p.round_once));
       }
-      CheckFinite(row.Finite(), context);
+      CheckFinite(row.Finite(), context, p.live(t));
       if (p.fp8) {
         p.round_once ? row.Divide(p.scale) : row.Multiply(p.gain);
         row.StoreE4m3(p.q_out.At(t, h));
@@ -153,7 +155,7 @@ void Run(const PackQuery& p, const Context& context) {
 void Run(const IndexQuery& p, const Context& context) {
   for (int32_t t = 0; t < p.tokens; ++t) {
     const int64_t position = p.positions.Or(t, 0);
-    const bool covered = CheckPosition(p.rope, position, context);
+    const bool covered = CheckPosition(p.rope, position, context, p.live(t));
     for (int32_t h = 0; h < p.heads; ++h) {
       Row row(kIndexWidth);
       float weight = 0;
@@ -164,7 +166,7 @@ void Run(const IndexQuery& p, const Context& context) {
       }
       p.weights_out.At<float>(t)[h] =
           p.Scaled(weight, row.StoreIndex(p.encoding, p.Destination(t, h)));
-      CheckFinite(row.Finite() && IsFinite(weight), context);
+      CheckFinite(row.Finite() && IsFinite(weight), context, p.live(t));
     }
   }
 }

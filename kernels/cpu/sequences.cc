@@ -6,6 +6,9 @@ namespace attnprep::kernels::cpu {
 
 void Run(const BeginStep& p, const Context& context) {
   const BeginStep::Slot slot = p.Open();
+  const BeginStep::Claim claim = p.Judge(slot, context);
+  p.Record(claim, slot, p.progress().engine == p.engine, context, {});
+  if (!BeginStep::Expands(claim)) return;
   for (uint32_t b = 0; b < slot.header.padded_sequences; ++b) {
     const StepRequest request = p.Request(slot, b, context, /*reporter=*/true);
     p.Clear(request, b, {});
@@ -18,7 +21,17 @@ void Run(const BeginStep& p, const Context& context) {
   }
 }
 
-void Run(const EndStep& p, const Context& context) { p.Run(context); }
+void Run(const EndStep& p, const Context& context) {
+  p.Run(context, {}, [](bool own) { return own; });
+}
+
+void Run(const DropPadding& p, const Context& context) {
+  for (int32_t i = 0; i < p.items(); ++i) p.Run(i, context);
+}
+
+void Run(const CheckChunk& p, const Context& context) {
+  for (int32_t i = 0; i < p.items(); ++i) p.Run(i, context);
+}
 
 void Run(const PackPages& p, const Context&) {
   for (uint64_t index = p.begin; index < p.end;) {

@@ -118,14 +118,15 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
       return;
     }
     KvRow row = packed.template Unpack<kHalf>();
-    if (!row.Finite() && Lane() == 0) context.Count(Fault::kNonFinite);
+    bool finite = true;
     if (p.kv_norm_weight.data) {
-      row.RmsNorm(p.eps);
+      finite = row.RmsNorm(p.eps);
       row.Multiply(weight.Get());
       row.Round<kHalf>();
     }
     if (p.rope.data) row.RotateTail(angles);
-    StoreV4Kv<kHalf>(row, p.pages.encoding, p.kv_gain, to);
+    StoreV4Kv(row, p.pages.encoding, p.kv_gain, to);
+    context.CountIf(!(row.Finite() & finite) & (Lane() == 0), Fault::kNonFinite);
   }
 
   template <Half kHalf>
@@ -145,7 +146,7 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
         packed[i] = KvRow::Packed::Load(Advanced(q, i, p.q.strides[1]), first + i < p.heads);
       const Angles angles = KvRow::LoadAngles(p.rope, position);
       if (p.rope.Covers(position)) live = p.heads - first;
-      if (live == 0 && first == 0 && Lane() == 0) context.Count(Fault::kPosition);
+      if (live == 0 && first == 0 && Lane() == 0 && p.live(t)) context.Count(Fault::kPosition);
       int non_finite = 0;
 #pragma unroll
       for (int i = 0; i < kHeads; ++i) {
@@ -154,7 +155,8 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
         if (p.rope.data) row.RotateTail(angles);
         if (i < live) StoreQuery<kHalf>(row, head_out(i));
       }
-      if (non_finite > 0 && live > 0 && Lane() == 0) context.Count(Fault::kNonFinite, non_finite);
+      if (non_finite > 0 && live > 0 && Lane() == 0 && p.live(t))
+        context.Count(Fault::kNonFinite, non_finite);
     }
     for (int i = live; i < Min(kHeads, p.padded_heads - first); ++i)
       p.fp8() ? KvRow{}.StoreE4m3(head_out(i)) : KvRow::Packed{}.Store(head_out(i));

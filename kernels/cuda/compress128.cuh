@@ -90,6 +90,7 @@ struct Compress128Task : Task<Compress> {
     block -= clusters * kClusterBlocks;
     if (!p.groups.online()) return saver.Run(p, context, GridWarp(block));
     const auto wanted = [&](int32_t t) {
+      if (Warp() == 0) p.groups.StampIfSkipped(t, context);
       const Token token = p.groups.At(t);
       return p.groups.HasBadPosition(token) || HasWork(token);
     };
@@ -111,17 +112,41 @@ struct Compress128Task : Task<Compress> {
   }
 
   // The online state before the token's last `fresh` members.
-  ATTNPREP_DEVICE Pooling2 Earlier(const Token& token, int fresh, int column,
-                                   const Context& context) const {
-    const float* state = fresh <= p.groups.PlaceInGroup(token)
-                             ? p.groups.Saved(token, fresh, context, column == 0)
-                             : nullptr;
-    return Pooling2::Load(state ? state + column : nullptr);
+  struct Earlier {
+    int32_t slot;
+    Stamped found;
+    Pooling2 pool;
+  };
+  ATTNPREP_DEVICE Earlier EarlierOf(const Token& token, int fresh, int column,
+                                    const Context& context) const {
+    const int32_t slot =
+        p.groups.Saved(token, fresh, context, column == 0, fresh <= p.groups.PlaceInGroup(token));
+    const float* state = p.groups.StateAt(slot);
+    return {slot, p.groups.Inspect(slot), Pooling2::Load(state ? state + column : nullptr)};
+  }
+  ATTNPREP_DEVICE bool Lacks(const Earlier& earlier, const Token& token, int fresh, int column,
+                             const Context& context) const {
+    return p.groups.Lacks(earlier.slot, earlier.found, token.position - fresh, context,
+                          column == 0);
   }
 
-  ATTNPREP_DEVICE float* StateOf(const Token& token, const Context& context, bool reporter) const {
+  // Where the online state after a token goes.
+  struct StateRow {
+    float* row;  // Null for nowhere.
+    int32_t slot;
+  };
+  ATTNPREP_DEVICE StateRow StateOf(const Token& token, const Context& context,
+                                   bool reporter) const {
     const int64_t slot = p.groups.state_slots.Or(token.t, kNone);
-    return reinterpret_cast<float*>(p.groups.state.ForWrite(slot, context, reporter).values);
+    return {reinterpret_cast<float*>(p.groups.state.ForWrite(slot, context, reporter).values),
+            static_cast<int32_t>(slot)};
+  }
+  ATTNPREP_DEVICE void Save(const Pooling2& pool, const Token& token, const StateRow& to,
+                            int column, bool whole) const {
+    if (!to.row) return;
+    pool.Save(to.row + column);
+    if (column == 0)
+      p.groups.Stamp(to.slot, token.position, Stamped::Head(pool.x.max, pool.y.max), whole);
   }
 
   ATTNPREP_DEVICE Placement OutputOf(const Token& token, const Context& context,
@@ -143,21 +168,25 @@ struct Compress128Task : Task<Compress> {
     const uint32_t missing =
         __ballot_sync(kAllLanes, !p.groups.InStep(token, -Lane()) | (Lane() > place));
     if (IsLong(token) | !HasWork(token)) {
-      if (column == 0 && p.groups.HasBadPosition(token)) context.Count(Fault::kPosition);
+      if (column != 0) return;
+      context.CountIf(p.groups.HasBadPosition(token), Fault::kPosition);
+      p.groups.StampIfSkipped(t, context);
       return;
     }
     const int fresh = missing ? __ffs(missing) - 1 : kShortRun;
     const auto ape = [&](int back) { return Read<float2>(Ape(place - back) + column); };
     const float2 own_ape = ape(0);
-    Pooling2 pool = Earlier(token, fresh, column, context);
-    float* state = EndsGroup(token) ? nullptr : StateOf(token, context, column == 0);
+    const Earlier earlier = EarlierOf(token, fresh, column, context);
+    Pooling2 pool = earlier.pool;
+    const StateRow state = EndsGroup(token) ? StateRow{} : StateOf(token, context, column == 0);
 #pragma unroll 4
     for (int back = fresh - 1; back > 0; --back) {
       const Pooling2::Member member = input(back);
       pool.Add<1>({{member.value, member.score, ape(back)}});
     }
     pool.Add<1>({{own.value, own.score, own_ape}});
-    if (state) pool.Save(state + column);
+    const bool whole = !Lacks(earlier, token, fresh, column, context);
+    Save(pool, token, state, column, whole);
     if (!EndsGroup(token)) return;
 
     __shared__ alignas(16) float squares[kWarps];
@@ -166,7 +195,7 @@ struct Compress128Task : Task<Compress> {
     __syncthreads();  // Those of the row before have been read.
     if (Lane() == 0) squares[Warp()] = of_part;
     __syncthreads();
-    emitter.Emit(pool.Mean(), squares, context);
+    if (whole) emitter.Emit(pool.Mean(), squares, context);
   }
 
   // No SM is left for savers' blocks, so the other warps save while a team's first finishes its
@@ -221,10 +250,17 @@ struct Compress128Task : Task<Compress> {
         first = false;
         const int32_t t = TokenOf(cluster_number, judge, __ffs(lanes) - 1);
         const Token token = groups.At(t);
-        const float* row = MemberOf(token, warp, context, rank == 0);
-        of_warp[warp][Lane()] = Pool(token, row, rank, warp);
-        const int fresh = __syncthreads_count(row && Lane() < kWarpMembers) / kBlockTeams;
-        if (warp == 0) Finish(token, rank, fresh, of_warp, exchange, context);
+        const bool reporter = rank == 0 && Lane() < kWarpMembers;
+        const Compress::Member member = MemberOf(token, warp, context, reporter);
+        // Many groups have few saved members, and no registers to spare.
+        Stamped found = kFew ? groups.Inspect(member.slot) : Stamped{};
+        of_warp[warp][Lane()] = Pool(token, member.row, rank, warp);
+        if (!kFew) found = groups.Inspect(member.slot);
+        const bool lacks = groups.Lacks(
+            member.slot, found, GroupStart(p, token) + MemberNumber(warp), context, reporter);
+        const int members =
+            __syncthreads_count(member.row && !lacks && Lane() < kWarpMembers) / kBlockTeams;
+        if (warp == 0) Finish(token, rank, members, of_warp, exchange, context);
       }
     }
   }
@@ -234,16 +270,18 @@ struct Compress128Task : Task<Compress> {
     return cluster_number + (lane * kClusterTeams + judge) * clusters;
   }
 
-  // Lane j finds the row of the warp's member j, or null. The online form has only those in this
-  // step.
-  ATTNPREP_DEVICE const float* MemberOf(const Token& token, int warp, const Context& context,
-                                        bool reporter) const {
-    const int member = warp * kWarpMembers + Lane() % kWarpMembers;
-    if (!p.groups.online())
-      return p.Member(token, kRatio - 1 - member, context, reporter && Lane() < kWarpMembers);
+  ATTNPREP_DEVICE static int MemberNumber(int warp) {
+    return warp * kWarpMembers + Lane() % kWarpMembers;
+  }
+
+  // Lane j finds the warp's member j. The online form has only those in this step.
+  ATTNPREP_DEVICE Compress::Member MemberOf(const Token& token, int warp, const Context& context,
+                                            bool reporter) const {
+    const int member = MemberNumber(warp);
+    if (!p.groups.online()) return p.MemberOf(token, kRatio - 1 - member, context, reporter);
     const int back = p.groups.PlaceInGroup(token) - member;
-    return back >= 0 && p.groups.InStep(token, -back) ? p.kv_score.At<float>(token.t - back)
-                                                      : nullptr;
+    const bool in_step = back >= 0 && p.groups.InStep(token, -back);
+    return {in_step ? p.kv_score.At<float>(token.t - back) : nullptr, kNone};
   }
 
   ATTNPREP_DEVICE Pooling2 Pool(const Token& token, const float* row, int rank, int warp) const {
@@ -266,13 +304,20 @@ struct Compress128Task : Task<Compress> {
     return pool;
   }
 
-  ATTNPREP_DEVICE void Finish(const Token& token, int rank, int fresh,
+  // `members` is how many the warps have pooled.
+  ATTNPREP_DEVICE void Finish(const Token& token, int rank, int members,
                               const Pooling2 (&of_warp)[kWarps][kWarpLanes], Exchange& exchange,
                               const Context& context) const {
     const bool online = p.groups.online();
     const KvEmitter emitter(p, OutputOf(token, context, rank == 0 && Lane() == 0), rank);
     const int column = emitter.column();
-    Pooling2 all = online ? Earlier(token, fresh, column, context) : Pooling2::Empty();
+    Pooling2 all = Pooling2::Empty();
+    bool whole = members == kRatio;
+    if (online) {
+      const Earlier earlier = EarlierOf(token, members, column, context);
+      all = earlier.pool;
+      whole = !Lacks(earlier, token, members, column, context);
+    }
     Pooling xs[kWarps], ys[kWarps];
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
@@ -282,9 +327,10 @@ struct Compress128Task : Task<Compress> {
     all.x.Merge(xs);
     all.y.Merge(ys);
     exchange.Give(rank, Bits(KvEmitter::SquaresOfPart(all.Mean())));
-    emitter.Emit(all.Mean(), reinterpret_cast<const float*>(exchange.Get()), context);
+    const auto* squares = reinterpret_cast<const float*>(exchange.Get());
+    if (whole) emitter.Emit(all.Mean(), squares, context);
     if (!online || EndsGroup(token)) return;
-    if (float* state = StateOf(token, context, column == 0)) all.Save(state + column);
+    Save(all, token, StateOf(token, context, column == 0), column, whole);
   }
 };
 

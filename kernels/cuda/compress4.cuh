@@ -3,6 +3,8 @@
 #ifndef ATTNPREP_KERNELS_CUDA_COMPRESS4_CUH_
 #define ATTNPREP_KERNELS_CUDA_COMPRESS4_CUH_
 
+#include <tuple>
+
 #include "kernels/cuda/pooling.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -64,6 +66,8 @@ struct Compress4Task : Task<Compress> {
   struct Plan {
     int32_t emits;
     const float* row;  // Of member j, in lane j.
+    int32_t slot;      // Of its state,
+    int32_t position;  // and its position.
     Placement output;
   };
 
@@ -83,11 +87,12 @@ struct Compress4Task : Task<Compress> {
     const Token token = p.groups.At(t, in);
     const int64_t slot = p.groups.slots.Or(t, kNone, in);
     const bool emits = p.groups.Emits(token, slot);
-    const int member = Lane() % kMembers;
-    const float* row =
-        p.Member(token, kMembers - 1 - member, in, reporter & (Lane() < kMembers), emits);
+    const int member = Lane() % kMembers, back = kMembers - 1 - member;
+    const Compress::Member found =
+        p.MemberOf(token, back, in, reporter & (Lane() < kMembers), emits);
     Plan plan = {
-        emits, OrNoMember<2 * kWidth>(row) + member / kRatio * kWidth,
+        emits, OrNoMember<2 * kWidth>(found.row) + member / kRatio * kWidth, found.slot,
+        static_cast<int32_t>(token.position - back),
         Placement::Of(p, GroupStart(p, token), emits ? slot : kNone, in, reporter & (Lane() == 0))};
     in.Ready(plan.emits, plan.row, plan.output.to.values, plan.output.to.scales,
              plan.output.position);
@@ -104,6 +109,13 @@ struct Compress4Task : Task<Compress> {
     return pooling.Mean();
   }
 
+  // Whether any member's state is missing.
+  ATTNPREP_DEVICE bool Lacks(const Plan& plan, const Stamped& found, bool reporter,
+                             const Context& context) const {
+    return __any_sync(kAllLanes, p.groups.Lacks(plan.slot, found, plan.position, context,
+                                                reporter & (Lane() < kMembers)));
+  }
+
   template <typename In>
   ATTNPREP_DEVICE void Emit(int32_t t, int part, const In& context) const {
     const auto make_plan = [&](const auto& in) { return PlanFor(t, part == 0, in); };
@@ -112,23 +124,27 @@ struct Compress4Task : Task<Compress> {
       const auto [plan, loaded] =
           PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
             const KvEmitter emitter(p, plan.output, part);
-            return std::pair(emitter, Pool(plan, emitter.column()));
+            const Stamped found = p.groups.Inspect(plan.slot);
+            return std::tuple(emitter, found, Pool(plan, emitter.column()));
           });
       if (!plan.emits) return;
-      const auto& [emitter, pooled] = loaded;
+      const auto& [emitter, found, pooled] = loaded;
       const float of_part = KvEmitter::SquaresOfPart(pooled);
       if (Lane() == 0) squares[t % kRatio][part] = of_part;
+      const bool lacks = Lacks(plan, found, part == 0, context);
       __barrier_sync(0);
-      emitter.Emit(pooled, squares[t % kRatio], context);
+      if (!lacks) emitter.Emit(pooled, squares[t % kRatio], context);
     } else {
       const auto [plan, loaded] =
           PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
             const IndexEmitter emitter(p, plan.output);
-            return std::pair(emitter, Pool(plan, Quad::Column()));
+            const Stamped found = p.groups.Inspect(plan.slot);
+            return std::tuple(emitter, found, Pool(plan, Quad::Column()));
           });
       if (!plan.emits) return;
-      const auto& [emitter, low] = loaded;
-      emitter.Emit(Quad::Of(low, Pool(plan, Quad::Column() + 2)), context);
+      const auto& [emitter, found, low] = loaded;
+      const Quad pooled = Quad::Of(low, Pool(plan, Quad::Column() + 2));
+      if (!Lacks(plan, found, true, context)) emitter.Emit(pooled, context);
     }
   }
 };

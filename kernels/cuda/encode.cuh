@@ -7,9 +7,8 @@
 
 namespace attnprep::kernels::cuda {
 
-template <Half kHalf>
 ATTNPREP_DEVICE void StoreKv584(KvRow row, ScaleRule rule, RowAddress to) {
-  row.Round<kHalf>();
+  row.Round();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Chunk& chunk = row.halves[half];
@@ -20,7 +19,7 @@ ATTNPREP_DEVICE void StoreKv584(KvRow row, ScaleRule rule, RowAddress to) {
     if (quantized) {
       Write(to.values + column, chunk.Times(scale.Inverse()).ToE4m3());
     } else {
-      Write(to.values + 2 * column - Kv584::kQuantized, chunk.Pack<kHalf>());
+      Write(to.values + 2 * column - Kv584::kQuantized, chunk.Pack());
     }
     if (column % Kv584::kGroup == 0) {
       Write<uint8_t>(to.scales + column / Kv584::kGroup, quantized ? scale.Ue8m0() : 0);
@@ -28,11 +27,10 @@ ATTNPREP_DEVICE void StoreKv584(KvRow row, ScaleRule rule, RowAddress to) {
   }
 }
 
-// V4's formats. Plain FP8 takes the values as they are; the others round them to kHalf first.
-template <Half kHalf = Half::kBf16>
+// V4's formats. Plain FP8 takes the values as they are; the others round them to bf16 first.
 ATTNPREP_DEVICE void StoreV4Kv(KvRow row, const Encoding& encoding, float fp8_gain, RowAddress to) {
-  if (encoding.format == PageFormat::kKv584) return StoreKv584<kHalf>(row, encoding.rule, to);
-  if (encoding.format == PageFormat::kBf16) return row.Pack<kHalf>().Store(to.values);
+  if (encoding.format == PageFormat::kKv584) return StoreKv584(row, encoding.rule, to);
+  if (encoding.format == PageFormat::kBf16) return row.Pack().Store(to.values);
   row.Multiply(fp8_gain);
   row.StoreE4m3(to.values);
 }

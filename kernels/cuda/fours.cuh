@@ -28,7 +28,7 @@ class MapInFours {
 
   explicit MapInFours(const IndexMap& p)
       : fits_(Aligned(p.out, p.columns) && Aligned(p.indices, p.top_k) && p.ranks.value() == 1 &&
-              p.table.column_mask == ~0u && !p.table.slot_map.data),
+              p.table.column_mask == ~0u && !p.table.slot_map.data && p.table.shift == 0),
         rows_(std::min<uint64_t>(uint64_t{p.table.width} * p.table.page_rows.value(), INT32_MAX)) {}
 
   ATTNPREP_HD bool fits() const { return fits_; }
@@ -46,6 +46,7 @@ class MapInFours {
                               const BlockTable& table, const int32_t* table_row,
                               int32_t* out) const {
     const int32_t size = entries.size();
+    const uint32_t bound = kListed ? Min<uint32_t>(rows_, entries.bound) : rows_;
     table_row = Computed(table_row);
     for (int32_t pass = 0;;) {
 #pragma unroll
@@ -55,7 +56,9 @@ class MapInFours {
         if (!kListed)
           rows = Values::Make(
               [&](int i) { return entries.run_start + Min(first + Offset(i), size - 1); });
-        if (!StoreSlots(rows, table, table_row, out + first, size - first)) return pass;
+        if (!AllBelow(rows, bound) ||
+            !StoreSlots(rows, table, table_row, out + first, size - first))
+          return pass;
         if (kListed) rows = LoadPass(entries.list, size, pass + kAhead * kPassColumns);
         pass += kPassColumns;
       }
@@ -94,11 +97,10 @@ class MapInFours {
     return values;
   }
 
-  // Stores nothing and returns false if any of the warp's rows lacks a slot. The entries end `left`
-  // columns after this lane's first.
-  ATTNPREP_DEVICE bool StoreSlots(const Values& rows, const BlockTable& table,
-                                  const int32_t* table_row, int32_t* out, int32_t left) const {
-    if (!AllBelow(rows, rows_)) return false;
+  // Stores nothing and returns false if any of the warp's rows, which the table covers, lacks a
+  // page. The entries end `left` columns after this lane's first.
+  ATTNPREP_DEVICE static bool StoreSlots(const Values& rows, const BlockTable& table,
+                                         const int32_t* table_row, int32_t* out, int32_t left) {
     const Values pages = Values::Make([&](int i) {
       __builtin_assume(rows.v[i] >= 0);
       return Read<int32_t>(

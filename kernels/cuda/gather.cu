@@ -24,7 +24,7 @@ struct GatherTask : Task<P> {
     form.Is(source.kind, kind);
     form.Dense(source.starts, source.seq_lens, source.gather_lens, source.first_rows,
                source.requests);
-    form.Absent(source.table.slot_map);
+    form.Direct(source.table);
   }
 
   ATTNPREP_DEVICE void Scout(int32_t scout) const {
@@ -149,10 +149,11 @@ struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
       return loaded;
     });
     std::byte* mine = found.written ? p.source.Place(p.out, found.row) : nullptr;
+    const float kv_scale = kFormat == PageFormat::kFp8 ? p.Scale() : 1;
     this->CheckRequests(context, block);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (std::byte* to = OfRow(mine, i)) rows[i].Decode(p.kv_scale, p.pages.width, to);
+      if (std::byte* to = OfRow(mine, i)) rows[i].Decode(kv_scale, p.pages.width, to);
     }
   }
 };

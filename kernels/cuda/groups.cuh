@@ -77,7 +77,7 @@ ATTNPREP_HD void DescribeGroups(Groups& groups, int32_t ratio, bool overlap, For
   form.Is(groups.ratio, ratio);
   form.Is(groups.overlap, overlap);
   form.Dense(groups.positions, groups.requests, groups.slots, groups.state_slots);
-  form.Absent(groups.state_table.slot_map);
+  form.Direct(groups.state_table);
   if (ratio == 4) form.Is(groups.state.encoding.format, PageFormat::kState);
 }
 
@@ -86,11 +86,18 @@ ATTNPREP_DEVICE void PrefetchRun(uint32_t worker, const Groups& groups) {
 }
 
 // Calls `save(load(t), state_row)` with the whole warp for each of the worker's tokens that is
-// saved.
+// saved. That returns the row's head to the `reporter`, which also keeps the stamps.
 template <typename In, typename Load, typename Save>
 ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, const Workers& workers, int32_t worker,
                                   const In& context, bool reporter, Load load, Save save) {
+  struct Plan {
+    float* to;
+    int32_t slot;
+    int32_t position;
+  };
+  const bool stamps = __any_sync(kAllLanes, reporter);
   const auto wanted = [&](int32_t t) {
+    if (stamps) groups.StampIfSkipped(t, context);
     return groups.Saves(groups.At(t)) || groups.HasBadPosition(groups.At(t));
   };
   workers.ForEach(worker, wanted, [&](int32_t t) {
@@ -101,10 +108,17 @@ ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, const Workers& workers, 
       std::byte* to = groups.state.ForWrite(slot, aborted | !saves, in, reporter & saves).values;
       in.CountIf(groups.HasBadPosition(token, in) & reporter, Fault::kPosition);
       in.Ready(t, to);
-      return reinterpret_cast<float*>(to);
+      return Plan{reinterpret_cast<float*>(to), static_cast<int32_t>(slot),
+                  static_cast<int32_t>(token.position)};
     };
-    const auto [to, loaded] = PlanAndLoad<1, 1>(context, plan, [&](float*) { return load(t); });
-    if (to) save(loaded, to);
+    const auto [planned, loaded] =
+        PlanAndLoad<1, 1>(context, plan, [&](const Plan&) { return load(t); });
+    if (planned.to) {
+      const uint64_t head = save(loaded, planned.to);
+      if (reporter) groups.Stamp(planned.slot, planned.position, head);
+    } else if (reporter) {
+      groups.StampIfSkipped(t, context);
+    }
   });
 }
 
@@ -135,6 +149,7 @@ class RowSaver {
     const auto save = [&](const Part& part, float* to) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) Write(to + column + i * 4 * kWarpLanes, part.bits[i]);
+      return part.bits[0].x | uint64_t{part.bits[0].y} << 32;
     };
     ForEachSaved(p.groups, workers_, parts_.Quotient(warp), context, column == 0, load, save);
   }
@@ -161,6 +176,7 @@ ATTNPREP_DEVICE void PrefetchSaved(const Groups& groups, const Token& token, int
   for (int back = 1 + Lane(); back <= count; back += kWarpLanes) {
     const int32_t slot = PeekSlot(groups.state_table, token.request, token.position - back);
     if (slot >= 0) PrefetchBulk(groups.state.At(slot).values, groups.state.row.values);
+    if (slot >= 0 && groups.stamps) Prefetch(groups.stamps + slot);
   }
 }
 

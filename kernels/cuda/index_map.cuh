@@ -50,7 +50,7 @@ struct IndexMapTask : Task<IndexMap> {
         stages(one_pass && p.table.width <= kPassColumns &&
                std::has_single_bit(p.table.page_rows.value()) && p.table.column_mask == ~0u &&
                uint64_t{p.table.page_rows.value()} * kPassColumns <= INT32_MAX &&
-               !p.table.slot_map.data && p.ranks.value() == 1),
+               !p.table.slot_map.data && p.table.shift == 0 && p.ranks.value() == 1),
         fours(p) {}
 
   ATTNPREP_HD void Describe(Form& form) {
@@ -61,7 +61,8 @@ struct IndexMapTask : Task<IndexMap> {
     p.table.page_rows.IsPowerOfTwo(form);
     form.Dense(p.requests, p.positions, p.live.flags, p.live.slots, p.lengths, p.query_starts,
                p.seq_lens, p.gather_lens);
-    form.Absent(p.prefill_request, p.prefill_starts, p.table.slot_map);
+    form.Absent(p.prefill_request, p.prefill_starts);
+    form.Direct(p.table);
     if (kTopK) form.Is(p.table.column_mask, ~0u);
   }
 
@@ -73,7 +74,7 @@ struct IndexMapTask : Task<IndexMap> {
     if (t < p.prefill_request.size) Prefetch(&p.prefill_request[t]);
     const int32_t request = Peek(p.requests, t, kNone);
     const int64_t position = Peek(p.positions, t, kNoPosition);
-    if (!kTopK) Keep(position);
+    Keep(position);
     if (!kLooksUp || !p.table.Has(request)) return;
     if (kKind == Kind::kWindow) {
       const uint32_t column = p.table.Column(position - p.window * Lane() / (kWarpLanes - 1));
@@ -116,7 +117,7 @@ struct IndexMapTask : Task<IndexMap> {
       if (place == 0) Finish(t, plan, valid, context);
       return;
     }
-    if (kTopK && kFewRows && stages && LookUpAll(from_table, plan.list.left, values)) {
+    if (kTopK && kFewRows && stages && LookUpAll(from_table, plan, values)) {
       values.StoreFirst(size - first, plan.out + first);
     } else {
       valid = MapRow(plan, 0, first, values, from_table, context);
@@ -168,6 +169,7 @@ struct IndexMapTask : Task<IndexMap> {
     in.Ready(plan.out, plan.target.status, reinterpret_cast<int32_t&>(plan.target.mode));
     if (kLooksUp) in.Ready(plan.target.table);
     if (kListed) in.Ready(plan.list.first, plan.list.left);
+    if (kTopK) in.Ready(plan.entries.bound);
     if (!kTopK) in.Ready(plan.entries.run_start, plan.entries.run);
     return plan;
   }
@@ -187,7 +189,7 @@ struct IndexMapTask : Task<IndexMap> {
 
   // If every entry of the row has a slot, as in any long context, it replaces them by their slots
   // and returns true, in a third of MapRow's instructions.
-  ATTNPREP_DEVICE bool LookUpAll(const Values& pages, int32_t left, Values& values) const {
+  ATTNPREP_DEVICE bool LookUpAll(const Values& pages, const Plan& plan, Values& values) const {
     constexpr uint32_t kWidth = kTopK && kFewRows ? kPassColumns : 0;
     __shared__ int32_t first_slots[kWidth + 1];
     Values::Each([&](int i) {
@@ -198,11 +200,12 @@ struct IndexMapTask : Task<IndexMap> {
     if (threadIdx.x == 0) first_slots[kWidth] = INT32_MIN;
     const uint32_t in_page = p.table.page_rows.value() - 1, shift = __popc(in_page);
     __barrier_sync(0);
+    const uint32_t last = plan.entries.bound - 1;
     int32_t signs = 0;
     const Values slots = Values::Make([&](int i) {
       const uint32_t entry = values.v[i];
       const int32_t slot = first_slots[min(entry >> shift, kWidth)] + (entry & in_page);
-      if (i * kWarpLanes < left) signs |= slot;
+      if (i * kWarpLanes < plan.list.left) signs |= slot | (last - entry);
       return slot;
     });
     if (__syncthreads_or(signs < 0)) return false;
@@ -278,6 +281,10 @@ struct IndexMapTask : Task<IndexMap> {
       return 0;
     }
     if (!kListed) values = RunOf(entries, first);
+    if (kTopK) {
+      values = Values::Make([&](int i) { return IndexMap::ListedEntry(entries, 0, values.v[i]); });
+      values.DropFailed(Fault::kIndex, context);
+    }
     if (kLooksUp && plan.target.mode == Mode::kSlots) {
       if (kTopK && p.ranks.value() > 1)
         values = Values::Make([&](int i) { return p.OwnRow(values.v[i]); });

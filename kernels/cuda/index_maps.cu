@@ -17,7 +17,7 @@ struct CompressedSlotsTask : Task<CompressedSlots> {
 
   ATTNPREP_HD void Describe(Form& form) {
     form.Dense(p.positions, p.requests, p.live.flags, p.live.slots, p.out);
-    form.Absent(p.table.slot_map);
+    form.Direct(p.table);
   }
 
   template <typename In>
@@ -47,15 +47,16 @@ struct MaskEmptyRowsTask : Task<MaskEmptyRows> {
     blocks = (CeilDiv(p.lengths.size, each) | 1) * sharers.value();
   }
 
-  ATTNPREP_DEVICE void Run(const Context&, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     // A block's tokens are an odd distance apart, since empty ones come in runs or at even steps.
     const int32_t first = sharers.Quotient(block), apart = sharers.Quotient(blocks);
     int32_t own = Lane() < each ? first + Lane() * apart : p.lengths.size;
     int32_t warp = sharers.Remainder(block) * kWarps + UniformWarp();
     const int32_t warps = sharers.value() * kWarps;
     AwaitEarlierKernels(own, warp);
-    for (uint32_t lanes = __ballot_sync(kAllLanes, p.lengths.Or(own, 1) <= 0); lanes != 0;
-         lanes &= lanes - 1) {
+    const int32_t length = p.lengths.Or(own, 1);
+    context.CountIf((length < 0) & (warp == 0), Fault::kLength);
+    for (uint32_t lanes = __ballot_sync(kAllLanes, length <= 0); lanes != 0; lanes &= lanes - 1) {
       const int32_t t = first + (__ffs(lanes) - 1) * apart;
 #pragma unroll 1
       for (int32_t h = warp; p.attention.data && h < p.heads; h += warps) {

@@ -62,7 +62,6 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
     IndexRotation rotation(p.rotation, p.rope);
     rotation.Load(rotation.AnglesAt(position));
     const bool covered = p.rope.Covers(position);
-    context.CountIf(!covered & (first == 0) & (Lane() == 0), Fault::kPosition);
     if (!covered) row = {};
 
     Quantized mine = {};
@@ -78,7 +77,8 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
     if (weighted >= end) return;
     const float weight = loaded_weight.Get(weights.bf16);
     p.weights_out.At<float>(t)[weighted] = p.Scaled(covered ? weight : 0, mine.scale);
-    context.CountIf(covered & !(mine.finite & IsFinite(weight)), Fault::kNonFinite);
+    if (covered ? !(mine.finite & IsFinite(weight)) : weighted == 0)
+      context.CountIf(p.live(t), covered ? Fault::kNonFinite : Fault::kPosition);
   }
 };
 
@@ -132,7 +132,6 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
     const auto make_plan = [&](const auto& in) {
       const int64_t position = p.positions.Or(t, 0, in);
       const bool covered = p.rope.Covers(position);
-      in.CountIf(!covered & (head == 0) & reporter, Fault::kPosition);
       Plan plan = {covered & live ? p.q.At(t, head) : nullptr,
                    p.weights.At(t) + (live ? head : 0) * (p.bf16_weights ? 2 : 4),
                    typename Layout::Rotation(p.rotation, p.rope).AnglesAt(position),
@@ -152,7 +151,8 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
     const float weight = plan.q ? loaded_weight.Get(p.bf16_weights) : 0;
     const Quantized result = StoreRotated(packed, rotation, p.encoding, plan.to, live);
     if (reporter) Write(plan.weight_out, p.Scaled(weight, result.scale));
-    context.CountIf(!(result.finite & IsFinite(weight)) & reporter, Fault::kNonFinite);
+    if (reporter & (plan.q ? !(result.finite & IsFinite(weight)) : head == 0))
+      context.CountIf(p.live(t), plan.q ? Fault::kNonFinite : Fault::kPosition);
   }
 };
 

@@ -109,6 +109,9 @@ struct Arguments : Holder<Tasks>... {
     (void)(Offer(Get<Tasks>().blocks, block, [&] { Run(Get<Tasks>(), block); }) || ...);
   }
 
+  static constexpr bool kConcludes = (Concludes<typename Tasks::Params> || ...);
+  ATTNPREP_DEVICE void Conclude() const { (kernels::Conclude(Get<Tasks>().p, context), ...); }
+
   // Reads a word of every line, so that the constant cache's misses overlap and are over early.
   ATTNPREP_DEVICE void Touch() const {
     uint32_t mixed = 0;
@@ -153,6 +156,8 @@ __global__ void __launch_bounds__(A::kThreads, A::kBlocksPerSm)
     arguments.Run(blockIdx.x - arguments.scout_blocks);
   }
   AwaitEarlierKernels();  // For threads without work.
+  // With few tokens the first block is a scout, which has nothing else left to do.
+  if (A::kConcludes && (blockIdx.x | threadIdx.x) == 0) arguments.Conclude();
   if (arguments.signal.word) Raise(arguments.signal);
 }
 

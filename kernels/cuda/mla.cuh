@@ -161,6 +161,7 @@ struct RotateQueryTask : QueryTask<RotateQuery> {
     const uint4 rotated = covered ? Rotated(packed, angles) : uint4{};
     if (head < p.heads) Write(out, rotated);
     const bool finite = AllOver<kLanes>(IsFinite(AmaxOfPair(LargestMagnitudes(rotated))));
+    if ((finite & covered) || !p.live(t)) return;
     context.CountIf(!finite & (head < p.heads) & (place == 0), Fault::kNonFinite);
     context.CountIf(!covered & (head == 0) & (place == 0), Fault::kPosition);
   }
@@ -194,7 +195,7 @@ struct PackQueryTask : QueryTask<PackQuery> {
         has_rotary ? Read<uint4>(p.q_rope.At<uint4>(t, first + own) + place) : uint4{};
     const Angles angles = KvRow::LoadAngles(p.rope, position);
     const bool covered = p.rope.Covers(position);
-    if (!covered && first == 0 && Lane() == 0) context.Count(Fault::kPosition);
+    if (!covered && first == 0 && Lane() == 0 && p.live(t)) context.Count(Fault::kPosition);
 
     uint32_t non_finite = 0;  // A bit for each head.
 #pragma unroll
@@ -218,7 +219,8 @@ struct PackQueryTask : QueryTask<PackQuery> {
       non_finite |= !IsFinite(AmaxOfPair(LargestMagnitudes(rotary))) << own;
     }
     non_finite = __reduce_or_sync(kAllLanes, non_finite);
-    if (non_finite != 0 && Lane() == 0) context.Count(Fault::kNonFinite, __popc(non_finite));
+    if (non_finite != 0 && Lane() == 0 && p.live(t))
+      context.Count(Fault::kNonFinite, __popc(non_finite));
   }
 
  private:

@@ -80,7 +80,7 @@ struct WholeMoveTask : Task<MoveRows> {
       return std::pair(plan.to && scale < 0 ? Read<uint4>(plan.from) : uint4{},
                        plan.to && scale >= 0 ? Read<uint32_t>(plan.from) : 0);
     };
-    const auto [plan, loaded] = PlanAndLoad<kWarpLanes, 5>(EagerContext{context}, make_plan, load);
+    const auto [plan, loaded] = PlanAndLoad<kWarpLanes, 6>(EagerContext{context}, make_plan, load);
     __syncthreads();
     if (plan.to) scale < 0 ? Write(plan.to, loaded.first) : Write(plan.to, loaded.second);
   }

@@ -26,6 +26,8 @@ cudaError_t Launch(const GatherKv& p, const Destination& to);
 cudaError_t Launch(const GatherIndexKeys& p, const Destination& to);
 cudaError_t Launch(const MoveRows& p, const Destination& to);
 cudaError_t Launch(const BuildRopeTable& p, const Destination& to);
+cudaError_t Launch(const DropPadding& p, const Destination& to);
+cudaError_t Launch(const CheckChunk& p, const Destination& to);
 cudaError_t Launch(const BeginStep& p, const Destination& to);
 cudaError_t Launch(const EndStep& p, const Destination& to);
 cudaError_t Launch(const PackPages& p, const Destination& to);

@@ -58,8 +58,10 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
         [&](int32_t t) { return std::pair(Load(t), KeyNorm(p.norm)); },
         [&](const auto& loaded, float* to) {
           const auto& [input, norm] = loaded;
-          Quad::Unpack(norm.Apply(input.key)).StoreFp32(to);
+          const Quad key = Quad::Unpack(norm.Apply(input.key));
+          key.StoreFp32(to);
           Quad::Unpack(input.gate).StoreFp32(to + kIndexWidth);
+          return Stamped::Head(key.v[0], key.v[1]);
         });
   }
 
@@ -74,7 +76,9 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
 
   struct Plan {
     int32_t fresh;       // Whether member j is in this step, in lane j.
-    const float* saved;  // Or else its row.
+    int32_t slot;        // Or else the slot of its state,
+    const float* saved;  // which is here.
+    int32_t position;
     RowAddress to;
   };
 
@@ -84,7 +88,8 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     const Token token = p.groups.At(t, in);
     const int64_t slot = p.groups.slots.Or(t, kNone, in);
     const bool emits = p.groups.Emits(token, slot), fresh = p.groups.InStep(token, -back, in);
-    Plan plan = {fresh, p.groups.Saved(token, back, in, Lane() < kMembers, emits & !fresh),
+    const int32_t saved = p.groups.Saved(token, back, in, Lane() < kMembers, emits & !fresh);
+    Plan plan = {fresh, saved, p.groups.StateAt(saved), static_cast<int32_t>(token.position - back),
                  p.pages.ForWrite(emits ? slot : kNone, in, Lane() == 0)};
     in.Ready(plan.fresh, plan.saved, plan.to.values, plan.to.scales);
     return plan;
@@ -125,16 +130,19 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
 
   template <typename In>
   ATTNPREP_DEVICE void Emit(int32_t t, const In& context) const {
-    const auto [plan, pooled] = PlanAndLoad<kMembers, 2>(
+    const auto [plan, loaded] = PlanAndLoad<kMembers, 2>(
         context, [&](const auto& in) { return PlanFor(t, in); },
         [&](const Plan& planned) {
-          if (!planned.to.values) return Quad{};
+          const Stamped found = p.groups.Inspect(planned.slot);
+          if (!planned.to.values) return std::pair(found, Quad{});
           // Nearly all of a prefill's pools lie within the step. Without branches their loads
           // overlap.
           const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, planned.fresh);
-          return all_fresh ? Pool<true>(t, planned) : Pool<false>(t, planned);
+          return std::pair(found, all_fresh ? Pool<true>(t, planned) : Pool<false>(t, planned));
         });
-    if (!plan.to.values) return;
+    const auto& [found, pooled] = loaded;
+    const bool lacks = p.groups.Lacks(plan.slot, found, plan.position, context, Lane() < kMembers);
+    if (__any_sync(kAllLanes, lacks) || !plan.to.values) return;
     const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, plan.to, true).finite;
     context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
   }

@@ -127,7 +127,9 @@ class KvEmitter {
     float a = pooled.x * gain * weight.x, b = pooled.y * gain * weight.y;
     if (rotary()) Turn(a, b, cos_.Get(p_.rope.bf16), sin_.Get(p_.rope.bf16));
     Store(PackPair<Half::kBf16>(a, b));
-    context.CountIf(!IsFinite(squares) & (column() == 0), Fault::kNonFinite);
+    // What only the weights spoil is counted by each part that it is in.
+    const bool spoiled = __any_sync(kAllLanes, !(IsFinite(a) & IsFinite(b)));
+    context.CountIf(IsFinite(squares) ? spoiled & (Lane() == 0) : column() == 0, Fault::kNonFinite);
   }
 
  private:
@@ -174,8 +176,8 @@ class IndexEmitter {
     const Quad unit = pooled.Times(InverseRms<kIndexWidth>(squares, p_.norm.eps));
     const Quad weight = Quad::Of(weight_.Get(p_.norm.weight.bf16));
     const Quad row = rotation_.Apply(Quad::Make([&](int i) { return unit.v[i] * weight.v[i]; }));
-    StoreIndex(row.Pack(), p_.pages.encoding, to_, to_.values);
-    context.CountIf(!IsFinite(squares) && to_.values && Lane() == 0, Fault::kNonFinite);
+    const bool finite = StoreIndex(row.Pack(), p_.pages.encoding, to_, to_.values).finite;
+    context.CountIf(!(IsFinite(squares) & finite) && to_.values && Lane() == 0, Fault::kNonFinite);
   }
 
  private:

@@ -16,6 +16,11 @@ struct BeginStepTask : Task<BeginStep> {
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const Team team = {threadIdx.x, kThreads};
     const BeginStep::Slot slot = p.Open();
+    const BeginStep::Claim claim = p.Judge(slot, context);
+    const bool had_begun = p.progress().engine == p.engine;
+    const bool expands = __syncthreads_and(BeginStep::Expands(claim));
+    if (block == blocks - 1) p.Record(claim, slot, had_begun, context, team);
+    if (!expands) return;
     const bool has_request = block < slot.header.padded_sequences;
     const StepRequest request = p.Request(slot, block, context, threadIdx.x == 0);
     if (has_request) p.Clear(request, block, team);
@@ -31,12 +36,25 @@ struct BeginStepTask : Task<BeginStep> {
 };
 
 struct EndStepTask : Task<EndStep> {
-  static constexpr int kThreads = kWarpLanes;
+  static constexpr int kThreads = 256;
 
   explicit EndStepTask(const Params& params) : Task{.blocks = 1, .p = params} {}
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t) const {
-    if (threadIdx.x == 0) p.Run(context);
+    p.Run(context, {threadIdx.x, kThreads}, [](bool own) { return __syncthreads_or(own) != 0; });
+  }
+};
+
+// One thread for each item.
+template <typename P>
+struct ItemsTask : Task<P> {
+  explicit ItemsTask(const P& params)
+      : Task<P>{.blocks = static_cast<uint32_t>(CeilDiv(params.items(), kBlockThreads)),
+                .p = params} {}
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    const int32_t item = block * kBlockThreads + threadIdx.x;
+    if (item < this->p.items()) this->p.Run(item, context);
   }
 };
 
@@ -70,10 +88,25 @@ struct PackPagesTask : Task<PackPages> {
   }
 };
 
+// For the operations that act on Context::replayed. Others are spared the question to the driver.
+template <typename T>
+cudaError_t LaunchNotingCapture(Destination to, const T& task) {
+  cudaStreamCaptureStatus capture;
+  if (const cudaError_t error = cudaStreamIsCapturing(to.stream, &capture)) return error;
+  to.context.replayed |= capture != cudaStreamCaptureStatusNone;
+  return LaunchTasks(to, task);
+}
+
 }  // namespace
 
+cudaError_t Launch(const DropPadding& p, const Destination& to) {
+  return LaunchNotingCapture(to, ItemsTask<DropPadding>(p));
+}
+cudaError_t Launch(const CheckChunk& p, const Destination& to) {
+  return LaunchTasks(to, ItemsTask<CheckChunk>(p));
+}
 cudaError_t Launch(const BeginStep& p, const Destination& to) {
-  return LaunchTasks(to, BeginStepTask(p));
+  return LaunchNotingCapture(to, BeginStepTask(p));
 }
 cudaError_t Launch(const EndStep& p, const Destination& to) {
   return LaunchTasks(to, EndStepTask(p));

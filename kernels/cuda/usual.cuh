@@ -48,6 +48,12 @@ class Form {
     ((Is(vectors.data, nullptr), Is(vectors.size, 0)), ...);
   }
 
+  // Its entries are pages of the view's rows.
+  ATTNPREP_HD void Direct(BlockTable& table) {
+    Absent(table.slot_map);
+    Is(table.shift, 0);
+  }
+
   ATTNPREP_HD void Fp32(RopeTable& table) { Is(table.bf16, false); }
 
   ATTNPREP_HD void Encodes(Encoding& encoding, PageFormat format) {

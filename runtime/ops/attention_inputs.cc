@@ -61,6 +61,9 @@ void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
                      {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
     c.Require(p.pages.width == kKvWidth, "view", "has width %d, but must have 512", p.pages.width);
     RefuseRoundOnce(c, p.pages);
+    c.Require(!has_kv || dtype == kBf16 || p.pages.encoding.format != kernels::PageFormat::kBf16,
+              "kv",
+              "has dtype float16, but the rows of a PAGE_FORMAT_BF16 view are read as bfloat16");
   }
   RopeIn(c, op, Given(op.rope_table()) || Given(op.positions()), tokens, p);
   if (has_q || p.kv_norm_weight.data) p.eps = Epsilon(c, op.eps());
@@ -75,6 +78,7 @@ void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
                     {tokens, p.padded_heads, kKvWidth}, Checker::kVectors, &q)
                   .rows();
   }
+  p.has_kv = has_kv;
   p.tokens = *tokens;
   p.heads = *heads;
   p.half = dtype == kFp16 ? kernels::Half::kFp16 : kernels::Half::kBf16;
@@ -134,6 +138,7 @@ void Check(const v1::RotateQuery& op, Checker& c) {
   const Bound q = c.In("q_rope", op.q_rope(), {kBf16}, {tokens, heads, kRopeWidth});
   p.q = q.rows();
   RopeIn(c, op, true, tokens, p);
+  p.live = ValidIn(c, op.valid(), tokens);
   p.q_out = c.Out("q_out", op.q_out(), {kBf16}, {tokens, heads, kRopeWidth}, Checker::kVectors, &q)
                 .rows();
   p.tokens = *tokens;
@@ -151,6 +156,7 @@ void Check(const v1::PackQuery& op, Checker& c) {
   c.Require(rotary || !Given(op.rope_table()), "rope_table",
             "is given, but there is no q_rope to rotate");
   RopeIn(c, op, Given(op.rope_table()), tokens, p);
+  p.live = ValidIn(c, op.valid(), tokens);
   p.fp8 = op.has_q_scale();
   p.scale = ScaleOr1(c, "q_scale", op.has_q_scale(), op.q_scale());
   p.gain = 1 / p.scale;

@@ -284,7 +284,8 @@ std::byte* Checker::Scratch(Field field, const v1::Tensor& tensor, int64_t bytes
   return ok() && bytes > 0 ? Resolve(field, resolver_.Scratch(bytes)).value_or(nullptr) : nullptr;
 }
 
-kernels::Pages Checker::View(Field field, const v1::ViewRef& ref, Use use, Formats formats) {
+kernels::Pages Checker::View(Field field, const v1::ViewRef& ref, Use use, Formats formats,
+                             uint64_t** stamps) {
   if (!Require(!ref.name().empty(), field, "is missing")) return {};
   const std::optional<Resolver::BoundView> bound = Resolve(field, resolver_.View(ref));
   if (!bound) return {};
@@ -302,7 +303,13 @@ kernels::Pages Checker::View(Field field, const v1::ViewRef& ref, Use use, Forma
     Touch({field, use != kRead, slab + view.offset(), slab + ViewEnd(view), view.page_stride(),
            PagePayload(view), true, use == kInsert ? std::string_view(ref.name()) : ""});
   }
-  return ToPages(view, bound->slab);
+  if (stamps) *stamps = bound->stamps;
+  kernels::Pages pages = ToPages(view, bound->slab);
+  if (bound->managed && (use == kInsert || use == kMove))
+    pages.guard.engine = EngineOf(ref.cache());
+  if (pages.guard.engine != 0 || view.format() == v1::PAGE_FORMAT_FP8)
+    pages.guard.record = bound->record;
+  return pages;
 }
 
 void Checker::Emit(const kernels::Op& op) {

@@ -75,6 +75,9 @@ inline bool Given(const v1::Tensor& tensor) {
          tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED;
 }
 
+// The engine that has a cache open under `id`, as kernels know it. Ids count up, so engines differ.
+inline uint32_t EngineOf(uint64_t id) { return 1 + id % UINT32_MAX; }
+
 // Checks one list of operations. The first error sticks: every later call does nothing and returns
 // an empty value, so a signature needs no early returns. Not thread-safe.
 class Checker {
@@ -107,7 +110,9 @@ class Checker {
   Bound Out(Field field, const v1::Tensor& tensor, Types types, Shape shape,
             Alignment alignment = kVectors, const Bound* in_place = nullptr);
   std::byte* Scratch(Field field, const v1::Tensor& tensor, int64_t bytes);
-  kernels::Pages View(Field field, const v1::ViewRef& ref, Use use, Formats formats = {});
+  // `stamps` gets those of a view of state, or null.
+  kernels::Pages View(Field field, const v1::ViewRef& ref, Use use, Formats formats = {},
+                      uint64_t** stamps = nullptr);
 
   // Adds a kernel of the current operation. They run in the order of these calls.
   void Emit(const kernels::Op& op);

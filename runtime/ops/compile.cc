@@ -57,6 +57,10 @@ void CheckOperation(const v1::Operation& op, Checker& c) {
       return Check(op.rotate_query(), c);
     case v1::Operation::kClearIndices:
       return Check(op.clear_indices(), c);
+    case v1::Operation::kDropPadding:
+      return Check(op.drop_padding(), c);
+    case v1::Operation::kCheckChunk:
+      return Check(op.check_chunk(), c);
     default:
       c.Require(false, "kind", "is not set, or is newer than this service");
   }

@@ -18,6 +18,10 @@ namespace attnprep::v1 {
 class Operation;
 }
 
+namespace attnprep::kernels {
+struct ViewRecord;
+}
+
 namespace attnprep::runtime {
 
 // Tells Compile where things are on the device. Whatever it returns must stay valid until the
@@ -27,6 +31,9 @@ class Resolver {
   struct BoundView {
     const v1::View* view;  // Has passed CompleteView, and lies within the slab.
     std::byte* slab;
+    kernels::ViewRecord* record = nullptr;  // Without them, operations check less.
+    uint64_t* stamps = nullptr;
+    bool managed = false;  // Only the engine whose step is open may write it.
   };
   struct Allocation {
     std::byte* data;  // Aligned to 256 bytes.

@@ -1,5 +1,6 @@
 #include "runtime/ops/fields.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -29,6 +30,15 @@ kernels::Int64s SlotsIn(Checker& c, Field field, const v1::Tensor& tensor, const
   return slots;
 }
 
+kernels::Liveness ValidIn(Checker& c, const v1::Tensor& valid, Size& tokens) {
+  if (!Given(valid)) return {};
+  if (valid.dtype() == kInt64 || valid.has_output()) {
+    return {.slots = SlotsIn(c, "valid", valid, tokens), .by_slots = true};
+  }
+  return {c.In("valid", valid, {v1::DATA_TYPE_BOOL, kUint8, kInt64}, {tokens}, Checker::kElements)
+              .vector<const uint8_t>()};
+}
+
 kernels::BlockTable TableIn(Checker& c, const char* field, const v1::BlockTable& table,
                             const kernels::Pages& pages) {
   Size requests = Size::Requests(), width("columns", INT32_MAX), mapped("slots", INT32_MAX);
@@ -46,13 +56,21 @@ kernels::BlockTable TableIn(Checker& c, const char* field, const v1::BlockTable&
   }
   result.page_rows = pages.page_rows;
   if (table.page_rows() != 0) {
-    result.page_rows =
-        kernels::Divisor(c.InRange({field, ".page_rows"}, table.page_rows(), 1, kMaxRows));
+    const uint32_t tokens = c.InRange({field, ".page_rows"}, table.page_rows(), 1, kMaxRows);
+    const uint32_t ratio = c.InRange({field, ".ratio"}, std::max(table.ratio(), 1u), 1, 1 << 10);
+    const auto [least, most] = std::minmax(tokens, ratio);
+    c.Require(most % least == 0 && (tokens >= ratio || std::has_single_bit(ratio / tokens)),
+              {field, ".page_rows"}, "is %d, which does not suit rows of %d tokens", tokens, ratio);
+    c.Require(ratio == 1 || !Given(table.slot_map()), {field, ".slot_map"},
+              "cannot be combined with page_rows for rows of %d tokens", ratio);
+    result.page_rows = kernels::Divisor(most / ratio);
+    result.shift = std::countr_zero(most / tokens);
   }
   if (Given(table.slot_map()))
     result.slot_map = Int64sIn(c, {field, ".slot_map"}, table.slot_map(), mapped);
   result.mapped_slots = pages.slots;
-  result.pages = (mapped.decided() ? *mapped : pages.slots) / result.page_rows.value();
+  const int64_t slots = mapped.decided() ? *mapped : pages.slots;
+  result.pages = std::min<int64_t>((slots << result.shift) / result.page_rows.value(), INT32_MAX);
   result.page_stride_rows = result.page_rows.value();
   return result;
 }

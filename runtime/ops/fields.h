@@ -23,6 +23,9 @@ kernels::Vector<int32_t> Int32sOut(Checker& c, Field field, const v1::Tensor& te
 // int64 [<= tokens].
 kernels::Int64s SlotsIn(Checker& c, Field field, const v1::Tensor& tensor, const Size& tokens);
 
+// The optional field "valid".
+kernels::Liveness ValidIn(Checker& c, const v1::Tensor& valid, Size& tokens);
+
 kernels::BlockTable TableIn(Checker& c, const char* field, const v1::BlockTable& table,
                             const kernels::Pages& pages);
 
@@ -38,13 +41,15 @@ float Epsilon(Checker& c, float eps);
 // A scale that, like its reciprocal, is positive and finite; 1 if it is not `given`.
 float ScaleOr1(Checker& c, Field field, bool given, float value);
 
-// The field "kv_scale" of `op`, which only an FP8 view takes.
+// The field "kv_scale" of `op`, which only an FP8 view takes. It is noted in `pages`.
 template <typename Op>
-float KvScale(Checker& c, const Op& op, const kernels::Pages& pages) {
-  c.Require(!op.has_kv_scale() || op.kv_scale() == 1 ||
-                pages.encoding.format == kernels::PageFormat::kFp8,
-            "kv_scale", "is %g, but only a PAGE_FORMAT_FP8 view has one", op.kv_scale());
-  return ScaleOr1(c, "kv_scale", op.has_kv_scale(), op.kv_scale());
+float KvScale(Checker& c, const Op& op, kernels::Pages& pages) {
+  const bool fp8 = pages.encoding.format == kernels::PageFormat::kFp8;
+  c.Require(!op.has_kv_scale() || op.kv_scale() == 1 || fp8, "kv_scale",
+            "is %g, but only a PAGE_FORMAT_FP8 view has one", op.kv_scale());
+  const float scale = ScaleOr1(c, "kv_scale", op.has_kv_scale(), op.kv_scale());
+  if (fp8) pages.guard.scale = scale;
+  return scale;
 }
 
 // The fields "rope_table" and "positions" of `op`, if it `rotates`.

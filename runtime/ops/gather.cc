@@ -37,6 +37,7 @@ kernels::GatherKv GatherKvIn(Checker& c, const Op& op, RowSource::Kind kind, Siz
       "view", op.view(), Checker::kRead,
       {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_KV656, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
   p.kv_scale = KvScale(c, op, p.pages);
+  p.scale_given = op.has_kv_scale();
   p.source.seq_lens = Int32sIn(c, "seq_lens", op.seq_lens(), batch);
   RequestsIn(c, op, p.pages, *batch, p.source);
   return p;

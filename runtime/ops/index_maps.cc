@@ -13,15 +13,6 @@ using kernels::IndexMap;
 // FlashMLA's prefill kernels take index rows in multiples of this.
 constexpr int kPrefillColumns = 128;
 
-kernels::Liveness ValidIn(Checker& c, const v1::Tensor& valid, Size& tokens) {
-  if (!Given(valid)) return {};
-  if (valid.dtype() == kInt64 || valid.has_output()) {
-    return {.slots = SlotsIn(c, "valid", valid, tokens), .by_slots = true};
-  }
-  return {c.In("valid", valid, {v1::DATA_TYPE_BOOL, kUint8, kInt64}, {tokens}, Checker::kElements)
-              .vector<const uint8_t>()};
-}
-
 // The fields that turn a token's rows into slots.
 template <typename Op, typename Params>
 void LookupIn(Checker& c, const Op& op, Size& tokens, Params& p) {
@@ -53,6 +44,8 @@ void Emit(Checker& c, const Size& tokens, IndexMap& p) {
 // What GlobalTopK and RemapIndices share. Call it after their other inputs.
 template <typename Op>
 void TopKOut(Checker& c, const Op& op, const Bound& indices, Size& tokens, IndexMap& p) {
+  if (Given(op.positions())) p.positions = Int64sIn(c, "positions", op.positions(), tokens);
+  p.ratio = RatioIn(c, std::max(op.ratio(), 1u));
   p.translated_tokens = *tokens;
   p.columns =
       kernels::RoundUp(p.top_k, std::max(c.InRange("pad_to", op.pad_to(), 0, kMaxColumns), 1));
@@ -91,8 +84,8 @@ void Check(const v1::RemapIndices& op, Checker& c) {
   const Bound indices = IndicesIn(c, "indices", op.indices(), tokens, p);
   LookupIn(c, op, tokens, p);
   if (op.page_stride_rows() != 0) {
-    c.Require(!Given(op.block_table().slot_map()), "page_stride_rows",
-              "cannot be combined with a slot_map");
+    c.Require(!Given(op.block_table().slot_map()) && p.table.shift == 0, "page_stride_rows",
+              "cannot be combined with a slot_map, or with a table of tokens");
     p.table.page_stride_rows =
         c.InRange("page_stride_rows", op.page_stride_rows(), p.table.page_rows.value(),
                   INT32_MAX / std::max(p.table.pages, 1u));
@@ -103,9 +96,10 @@ void Check(const v1::RemapIndices& op, Checker& c) {
     p.prefill_starts = Int32sIn(c, "prefill_starts", op.prefill_starts(), prefills);
   }
   TopKOut(c, op, indices, tokens, p);
-  if (op.safe_lengths() || Given(op.safe_lengths_out())) {
-    p.safe_lengths = Int32sOut(c, "safe_lengths_out", op.safe_lengths_out(), tokens);
-  }
+  const bool apart = op.safe_lengths() || Given(op.safe_lengths_out());
+  c.Require(!apart || !op.raise_lengths(), "raise_lengths", "is set, and so is safe_lengths");
+  if (apart) p.safe_lengths = Int32sOut(c, "safe_lengths_out", op.safe_lengths_out(), tokens);
+  if (op.raise_lengths()) std::swap(p.lengths, p.safe_lengths);
   Emit(c, tokens, p);
 }
 
@@ -145,6 +139,7 @@ void Check(const v1::CombineTopKWindow& op, Checker& c) {
     c.Decide(tokens, "tokens", op.tokens());
     p.top_k = c.InRange("top_k", op.top_k(), 0, kMaxColumns);
   }
+  p.live = ValidIn(c, op.valid(), tokens);
   p.seq_lens = Int32sIn(c, "seq_lens", op.seq_lens(), batch);
   p.gather_lens = Int32sIn(c, "gather_lens", op.gather_lens(), batch);
   p.query_starts = Int32sIn(c, "query_starts", op.query_starts(), *batch + 1);

@@ -34,6 +34,7 @@ void Check(const v1::IndexQuery& op, Checker& c) {
   p.weights = weights.rows();
   p.bf16_weights = weights.dtype == kBf16;
   RotationIn(c, op, tokens, p);
+  p.live = ValidIn(c, op.valid(), tokens);
   p.encoding = IndexView(c, op.view(), Checker::kGeometry).encoding;
   const bool fp8 = p.encoding.format == kernels::PageFormat::kIndexFp8;
   c.Require(v1::ScaleRule_IsValid(op.scale_rule()), "scale_rule", "is %d, which is not a ScaleRule",

@@ -30,6 +30,8 @@ void Check(const v1::ExpandPools& op, Checker& c);
 void Check(const v1::GatherPadded& op, Checker& c);
 void Check(const v1::GatherPacked& op, Checker& c);
 void Check(const v1::BuildRopeTable& op, Checker& c);
+void Check(const v1::DropPadding& op, Checker& c);
+void Check(const v1::CheckChunk& op, Checker& c);
 void Check(const v1::BeginStep& op, Checker& c);
 void Check(const v1::EndStep& op, Checker& c);
 

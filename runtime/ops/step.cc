@@ -17,9 +17,9 @@ Bound Bytes(Checker& c, Field field, const v1::Tensor& tensor, uint64_t least) {
   return bound;
 }
 
-}  // namespace
-
-void Check(const v1::BeginStep& op, Checker& c) {
+// Both write all of it, and so are in order with every operation on the cache or a step's tensors.
+template <typename Op>
+kernels::StepBuffers BuffersIn(Checker& c, const Op& op) {
   const v1::StepShape& shape = op.shape();
   c.InRange("shape.rows", shape.rows(), 1, 1 << 16);
   c.InRange("shape.sequences", shape.sequences(), 1, 1 << 12);
@@ -34,8 +34,8 @@ void Check(const v1::BeginStep& op, Checker& c) {
                   (p == kernels::kContextPool || std::has_single_bit(pool.table_width())),
               "shape.pools", "has a page_tokens or table_width that is not a power of two");
   }
-  if (!c.ok()) return;
-  kernels::BeginStep p = {.shape = ToStepShape(shape)};
+  if (!c.ok()) return {};
+  kernels::StepBuffers p = {.engine = EngineOf(op.steps().region()), .shape = ToStepShape(shape)};
   p.layout = kernels::LayOutSteps(p.shape);
   p.steps = Bytes(c, "steps", op.steps(), p.layout.bytes).data;
   Size rows("rows", INT32_MAX);
@@ -43,13 +43,19 @@ void Check(const v1::BeginStep& op, Checker& c) {
             "must be given, without strides");
   p.pages = c.Out("pages", op.pages(), {v1::DATA_TYPE_UINT8}, {rows, kernels::kPagesRowBytes}).data;
   p.pages_bytes = uint64_t{kernels::kPagesRowBytes} * *rows;
-  if (c.ok()) c.Emit(p);
+  p.records = reinterpret_cast<kernels::ViewRecord*>(
+      Bytes(c, "records", op.records(), p.shape.views * sizeof(kernels::ViewRecord)).data);
+  return p;
 }
 
-// It writes all of `steps`, and so follows every operation that reads the step's tensors.
+}  // namespace
+
+void Check(const v1::BeginStep& op, Checker& c) {
+  c.Emit(kernels::BeginStep{BuffersIn(c, op), op.step()});
+}
+
 void Check(const v1::EndStep& op, Checker& c) {
-  std::byte* steps = Bytes(c, "steps", op.steps(), sizeof(kernels::StepProgress)).data;
-  if (c.ok()) c.Emit(kernels::EndStep{reinterpret_cast<kernels::StepProgress*>(steps)});
+  c.Emit(kernels::EndStep{BuffersIn(c, op), op.own_kernels()});
 }
 
 }  // namespace attnprep::runtime

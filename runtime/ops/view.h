@@ -4,12 +4,25 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "attnprep/v1/view.pb.h"
 #include "kernels/pages.h"
 
 namespace attnprep::runtime {
+
+// A cache's tensors for what the kernels keep beside its views: a kernels::ViewRecord for each, and
+// a stamp for each row of state that an engine hands out. No name that a client gives has a colon.
+inline constexpr std::string_view kRecordsTensor = ":records";
+inline std::string StampsTensor(const v1::View& view) { return ":stamps." + view.name(); }
+// 0 unless the view holds compressor state.
+inline uint64_t StampBytes(const v1::View& view) {
+  const bool state =
+      view.format() == v1::PAGE_FORMAT_STATE || view.format() == v1::PAGE_FORMAT_ONLINE_STATE;
+  return state ? view.pages() * view.page_rows() * sizeof(uint64_t) : 0;
+}
 
 // Checks `view` and fills in its defaults. Errors start with the field's name.
 absl::StatusOr<v1::View> CompleteView(v1::View view);

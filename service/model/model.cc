@@ -262,7 +262,8 @@ class LayerPlanner {
     absl::StatusOr<v1::View> complete = runtime::CompleteView(view);
     status_.Update(complete.status());
     if (!complete.ok()) return;
-    pool.set_page_bytes(pool.page_bytes() + complete->page_stride());
+    const uint64_t stamps = spec_.managed() ? 0 : runtime::StampBytes(*complete);
+    pool.set_page_bytes(pool.page_bytes() + complete->page_stride() + stamps);
     *layout_.add_views() = *std::move(complete);
   }
 

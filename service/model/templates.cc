@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "kernels/step_layout.h"
+#include "runtime/ops/view.h"
 #include "service/model/config.h"
 
 namespace attnprep::service {
@@ -86,15 +87,18 @@ class LayerWriter {
         config_.index_ratio() > 1 ? PoolIndexKeys() : InsertIndexKeys();
       }
       IndexQuery();
+      CheckChunk(*layer_.mutable_prefill_keys());
       GatherIndexKeys();
     }
     if (!v4_) {
       Remap(*layer_.mutable_decode(), /*prefill=*/false);
+      CheckChunk(*layer_.mutable_prefill());
       GatherPacked();
       Remap(*layer_.mutable_prefill(), /*prefill=*/true);
       return;
     }
     if (layer_.type() == v1::LAYER_TYPE_RATIO4) GlobalTopK();
+    CheckChunk(*layer_.mutable_prefill());
     GatherPadded();
   }
 
@@ -141,12 +145,28 @@ class LayerWriter {
     if (Fp8()) op.Optional("kv_scale", "kv_scale");
   }
 
+  // One table serves all views of a pool, so the size of its entries is in tokens.
+  template <typename Message>
+  Op& Lookup(Op& op, Message& m, const v1::LayerView& view) const {
+    if (view.role() == "compressed" || view.role() == "index")
+      m.mutable_block_table()->set_ratio(Ratio());
+    return op.View(m.mutable_view(), view).Table(view);
+  }
+
   template <typename Message>
   Op& IndexMap(Op& op, Message& m, const v1::LayerView& view) const {
-    return op.View(m.mutable_view(), view)
-        .Table(view)
-        .In("token_to_request")
-        .Slots(Main(), "valid");
+    return Lookup(op, m, view).In("token_to_request").Slots(Main(), "valid");
+  }
+
+  // V4's tokens need no slot, as an engine may give none to those that fall out of the window.
+  void CheckChunk(v1::OpTemplate& list) const {
+    Op op(list, "check_chunk");
+    op->mutable_check_chunk();
+    op.In("positions").In("token_to_request");
+    if (!v4_) op.Slots(Main(), "valid");
+    op.In("query_starts", "chunk.query_starts").In("seq_lens", "chunk.seq_lens");
+    op.Out("requests_out", "table_rows").Out("places_out", "token_places");
+    op.Out("valid_out", "token_valid");
   }
 
   void State(Op& op, v1::CompressorState& state, const v1::LayerView& view) const {
@@ -183,7 +203,7 @@ class LayerWriter {
     v1::PackQuery& query = *pack->mutable_pack_query();
     query.set_padded_heads(spec_.padded_heads());
     query.set_pad_rope(!rotary && spec_.kv_format() == v1::PAGE_FORMAT_KV656);
-    pack.In("q_nope").Out("q_out", "q_out");
+    pack.In("q_nope").Slots(Main(), "valid").Out("q_out", "q_out");
     if (rotary) pack.In("q_rope");
     if (rotary && Fused()) Rotate(pack);
     if (Fp8()) {
@@ -238,7 +258,9 @@ class LayerWriter {
     // Not left to the tensor's shape, so that an engine may split the indexer's heads among ranks.
     m.set_head_scale(static_cast<float>(1 / std::sqrt(config_.index_n_heads())));
     op.In("q", "index_q").In("weights", "index_weights").View(m.mutable_view(), Role("index"));
-    op.Out("values_out", "index_q_out").Out("weights_out", "index_weights_out");
+    op.Slots(Main(), "valid")
+        .Out("values_out", "index_q_out")
+        .Out("weights_out", "index_weights_out");
     if (config_.index_rotation() != v1::ROTATION_UNSPECIFIED) Rotate(op);
     if (spec_.index_format() == v1::PAGE_FORMAT_INDEX_MXFP4) {
       op.Out("scales_out", "index_q_scales");
@@ -247,8 +269,8 @@ class LayerWriter {
 
   void GatherIndexKeys() {
     Op op(*layer_.mutable_prefill_keys(), "gather_index_keys");
-    op.View(op->mutable_gather_index_keys()->mutable_view(), Role("index")).Table(Role("index"));
-    op.In("requests", "chunk.requests").In("row_starts", "chunk.key_starts");
+    Lookup(op, *op->mutable_gather_index_keys(), Role("index"));
+    op.In("requests", "table_rows").In("row_starts", "chunk.key_starts");
     op.In("rows", "chunk.keys")
         .Out("values_out", "index_keys")
         .Out("scales_out", "index_key_scales");
@@ -258,32 +280,41 @@ class LayerWriter {
     Op op(*layer_.mutable_decode(), "global_topk");
     v1::GlobalTopK& m = *op->mutable_global_topk();
     m.set_pad_to(64);
-    IndexMap(op, m, Role("compressed")).In("indices", "top_k");
+    m.set_ratio(Ratio());
+    IndexMap(op, m, Role("compressed")).In("indices", "top_k").In("positions");
     op.Out("slots_out", "indices").Out("lengths_out", "lengths");
   }
 
   void Remap(v1::OpTemplate& list, bool prefill) {
     const bool pooled = config_.index_ratio() > 1;
+    const std::string valid = prefill ? "token_valid" : Main().pool() + ".slots";
     if (pooled) {
       Op expand(list, "expand_pools");
       expand->mutable_expand_pools();
-      expand.In("pools", "top_k").In("positions").Slots(Main(), "valid");
+      expand.In("pools", "top_k").In("positions").In("valid", valid);
       expand.Out("indices_out", "top_k_tokens");
     }
     Op op(list, "remap_indices");
     v1::RemapIndices& m = *op->mutable_remap_indices();
     m.set_pad_to(128);
     m.set_compact(true);
-    IndexMap(op, m, Main()).In("indices", pooled ? "top_k_tokens" : "top_k");
+    Lookup(op, m, Main()).In("token_to_request").In("positions").In("valid", valid);
+    op.In("indices", pooled ? "top_k_tokens" : "top_k");
     op.Out("slots_out", "indices").Out("lengths_out", "lengths");
-    if (!prefill) return;
-    op.In("prefill_request", "token_to_request").In("prefill_starts", "chunk.request_starts");
+    if (prefill) {
+      op.In("prefill_request", "token_places").In("prefill_starts", "chunk.row_starts");
+      return;
+    }
+    // FlashInfer, which reads the plain formats, takes no empty row without a rotary part.
+    m.set_raise_lengths(config_.qk_rope_head_dim() == 0 &&
+                        spec_.kv_format() != v1::PAGE_FORMAT_KV656);
+    op.Optional("raise_lengths", "safe_lengths");
   }
 
   template <typename Message>
   void Gather(Op& op, Message& m, const v1::LayerView& view) const {
-    op.View(m.mutable_view(), view).Table(view).Out("out", "gathered_kv");
-    op.In("requests", "chunk.requests").In("seq_lens", "chunk.seq_lens");
+    Lookup(op, m, view).Out("out", "gathered_kv");
+    op.In("requests", "table_rows").In("seq_lens", "chunk.seq_lens");
     KvScale(op);
   }
 
@@ -312,7 +343,7 @@ class LayerWriter {
     m.set_window(config_.sliding_window());
     op.In("query_starts", "chunk.query_starts").In("seq_lens", "chunk.seq_lens");
     op.In("gather_lens", "chunk.gather_lens").In("request_rows", "chunk.request_rows");
-    op.In("window_offset", "chunk.window_offset");
+    op.In("window_offset", "chunk.window_offset").In("valid", "token_valid");
     op.Out("indices_out", "indices").Out("lengths_out", "lengths");
     if (layer_.type() == v1::LAYER_TYPE_RATIO4) {
       op.In("indices", "top_k");
@@ -329,6 +360,27 @@ class LayerWriter {
   const bool v4_;
 };
 
+void WritePadding(v1::Model& model) {
+  for (const v1::Pool& pool : model.pools()) {
+    // V4 finds the slots of its compressed rows by itself.
+    if (pool.name() == "context" && model.config().model_type() == kDeepSeekV4) continue;
+    const std::string slots = pool.name() + ".slots";
+    Op op(*model.mutable_padding(), "drop_padding");
+    op->mutable_drop_padding();
+    op.In("slots", slots).In("tokens", "batch.tokens").Optional("token_count", "token_count");
+    op.Out("slots_out", slots);
+  }
+}
+
+template <typename Message>
+void WriteStepBuffers(Op& op, Message& m, const v1::StepShape& shape, uint64_t pages_bytes) {
+  *m.mutable_shape() = shape;
+  m.mutable_pages()->set_dtype(v1::DATA_TYPE_UINT8);
+  m.mutable_pages()->add_shape(static_cast<int64_t>(pages_bytes / kernels::kPagesRowBytes));
+  m.mutable_pages()->add_shape(kernels::kPagesRowBytes);
+  op.In("steps", kStepsTensor).In("pages.region", "cache").In("records", runtime::kRecordsTensor);
+}
+
 }  // namespace
 
 std::string LayerName(const v1::Layer& layer, std::string_view part) {
@@ -341,6 +393,7 @@ const v1::LayerView* FindRole(const v1::Layer& layer, std::string_view role) {
 }
 
 void AddLayerTemplates(v1::Model& model) {
+  if (!model.spec().managed()) WritePadding(model);
   // The layers of a type have the same pages and rows, so the first one's maps serve them all.
   std::vector<v1::LayerType> seen;
   for (v1::Layer& layer : *model.mutable_layers()) {
@@ -362,16 +415,12 @@ void AddLayerTemplates(v1::Model& model) {
 
 void AddStepTemplates(const v1::StepShape& shape, uint64_t pages_bytes, v1::Model& model) {
   Op begin(*model.mutable_begin_step(), "begin_step");
-  v1::BeginStep& m = *begin->mutable_begin_step();
-  *m.mutable_shape() = shape;
-  m.mutable_pages()->set_dtype(v1::DATA_TYPE_UINT8);
-  m.mutable_pages()->add_shape(static_cast<int64_t>(pages_bytes / kernels::kPagesRowBytes));
-  m.mutable_pages()->add_shape(kernels::kPagesRowBytes);
-  begin.In("steps", kStepsTensor).In("pages.region", "cache");
+  WriteStepBuffers(begin, *begin->mutable_begin_step(), shape, pages_bytes);
+  begin.Optional("step", "batch.step");
 
   Op end(*model.mutable_end_step(), "end_step");
-  end->mutable_end_step();
-  end.In("steps", kStepsTensor);
+  WriteStepBuffers(end, *end->mutable_end_step(), shape, pages_bytes);
+  end.Optional("own_kernels", "own_kernels");
 }
 
 }  // namespace attnprep::service

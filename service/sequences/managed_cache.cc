@@ -1,6 +1,7 @@
 #include "service/sequences/managed_cache.h"
 
 #include <algorithm>
+#include <cmath>
 #include <initializer_list>
 #include <random>
 #include <span>
@@ -11,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "runtime/ops/step_shape.h"
 #include "runtime/ops/view.h"
+#include "runtime/tensor.h"
 #include "service/model/templates.h"
 
 namespace attnprep::service {
@@ -75,10 +77,15 @@ absl::StatusOr<std::unique_ptr<ManagedCache>> ManagedCache::Create(const Cache& 
     for (const v1::LayerView& entry : layer.views()) {
       const v1::View& view = *cache.FindView(entry.name());
       const auto pool = std::ranges::find(pools, entry.pool(), &v1::Pool::name);
+      const kernels::RowSize row = runtime::ToPages(view, cache.slab().data()).row;
       views.push_back({.offset = view.offset(),
                        .page_stride = view.page_stride(),
                        .page_bytes = static_cast<uint32_t>(runtime::PagePayload(view)),
-                       .pool = static_cast<uint32_t>(pool - pools.begin())});
+                       .pool = static_cast<uint32_t>(pool - pools.begin()),
+                       .ratio = pool->page_tokens() / view.page_rows(),
+                       .row_stride = static_cast<uint32_t>(view.row_stride()),
+                       .value_bytes = static_cast<uint32_t>(row.values),
+                       .scale_bytes = static_cast<uint32_t>(row.scales)});
     }
   }
   ABSL_RETURN_IF_ERROR(
@@ -89,6 +96,61 @@ absl::StatusOr<std::unique_ptr<ManagedCache>> ManagedCache::Create(const Cache& 
 absl::Status ManagedCache::Write(uint64_t offset, const void* data, size_t bytes) {
   ABSL_RETURN_IF_ERROR(stream_.Copy(cache_.slab().data() + steps_offset_ + offset, data, bytes));
   return stream_.Synchronize();
+}
+
+absl::Status ManagedCache::Read(uint64_t offset, void* data, size_t bytes) {
+  ABSL_RETURN_IF_ERROR(stream_.Copy(data, cache_.slab().data() + offset, bytes));
+  return stream_.Synchronize();
+}
+
+absl::Status ManagedCache::ClearRecords(size_t offset) {
+  const std::vector<std::byte> zeros(shape_.views * sizeof(uint32_t));
+  const uint64_t records = cache_.tensors().at(std::string(runtime::kRecordsTensor)).offset();
+  ABSL_RETURN_IF_ERROR(stream_.Copy({.to = cache_.slab().data() + records + offset,
+                                     .to_stride = sizeof(kernels::ViewRecord),
+                                     .from = zeros.data(),
+                                     .from_stride = sizeof(uint32_t),
+                                     .bytes = sizeof(uint32_t),
+                                     .rows = shape_.views}));
+  return stream_.Synchronize();
+}
+
+absl::Status ManagedCache::ForgetScales(const SequenceTable::StepPlan& plan) {
+  const auto is_new = [](const kernels::StepRequest& request) { return request.start == 0; };
+  if (cache_.model()->spec().kv_format() != v1::PAGE_FORMAT_FP8 ||
+      !std::ranges::all_of(plan.requests, is_new)) {
+    return absl::OkStatus();
+  }
+  v1::CacheStatus status;
+  table_.Report(status);
+  if (status.tokens() > 0 || status.uncommitted_steps() > 1) return absl::OkStatus();
+  return ClearRecords(offsetof(kernels::ViewRecord, scale));
+}
+
+absl::StatusOr<std::string> ManagedCache::Objection(kernels::StepOutcome outcome) {
+  using enum kernels::StepOutcome::Kind;
+  const std::string& view = cache_.layout().views(outcome.view % shape_.views).name();
+  if (outcome.kind == kCleared) return "";
+  if (outcome.kind == kContested) return "was begun by two engines";
+  if (outcome.kind == kSkipped) return absl::StrCat("did not store all its tokens in ", view);
+  if (outcome.kind == kRescaled) {
+    return absl::StrCat("gave ", view, " another kv_scale than its earlier rows have");
+  }
+  if (outcome.kind != kDone) return "was cut short";
+  if (weights_set_) return "";
+  for (const v1::Layer& layer : cache_.model()->layers()) {
+    for (const std::string& weight : layer.weights()) {
+      const v1::Tensor& tensor = cache_.tensors().at(LayerName(layer, weight));
+      std::vector<float> values(*runtime::DenseBytes(tensor.dtype(), tensor.shape()) /
+                                sizeof(float));
+      ABSL_RETURN_IF_ERROR(Read(tensor.offset(), values.data(), std::span(values).size_bytes()));
+      if (std::ranges::any_of(values, [](float x) { return std::isnan(x); })) {
+        return absl::StrCat("ran before the weight ", LayerName(layer, weight), " was set");
+      }
+    }
+  }
+  weights_set_ = true;
+  return "";
 }
 
 void ManagedCache::Describe(const SequenceTable::StepPlan& plan, v1::Step& step) const {
@@ -122,7 +184,11 @@ void ManagedCache::Describe(const SequenceTable::StepPlan& plan, v1::Step& step)
 
 absl::Status ManagedCache::Append(const v1::AppendRequest& request, v1::Step& step) {
   const absl::MutexLock lock(mutex_);
+  const bool repeated = request.step() <= table_.last_step();
   ABSL_ASSIGN_OR_RETURN(const SequenceTable::StepPlan* plan, table_.Append(request));
+  if (!repeated) {
+    ABSL_RETURN_IF_ERROR(ForgetScales(*plan));
+  }
   slot_.clear();
   AppendBytes<kernels::StepHeader>({&plan->header, 1}, slot_);
   AppendBytes<kernels::StepRequest>(plan->requests, slot_);
@@ -137,26 +203,29 @@ absl::Status ManagedCache::Append(const v1::AppendRequest& request, v1::Step& st
 absl::Status ManagedCache::Commit(const v1::CommitRequest& request, CallerCheck check,
                                   v1::CommitResponse& response) {
   ABSL_ASSIGN_OR_RETURN(const absl::Duration timeout, Timeout(request.timeout_ms()));
-  const std::byte* word = cache_.slab().data() + steps_offset_ +
-                          offsetof(kernels::StepProgress, outcomes) +
-                          request.step() % kernels::kStepSlots * sizeof(uint64_t);
+  kernels::StepProgress progress = {};
   const auto try_commit = [&]() -> absl::StatusOr<bool> {
-    uint64_t outcome = 0;
-    ABSL_RETURN_IF_ERROR(stream_.Copy(&outcome, word, sizeof(outcome)));
-    ABSL_RETURN_IF_ERROR(stream_.Synchronize());
+    ABSL_RETURN_IF_ERROR(Read(steps_offset_, &progress, sizeof(progress)));
+    const kernels::StepOutcome outcome = progress.outcomes[request.step() % kernels::kStepSlots];
     const absl::MutexLock lock(mutex_);
     ABSL_ASSIGN_OR_RETURN(const bool pending, table_.CheckCommit(request));
-    if (pending && outcome / 2 != request.step()) return false;
-    const bool aborted = outcome % 2 != 0;
-    if (pending) (aborted ? counters_.failed : counters_.committed).Increment();
-    ABSL_RETURN_IF_ERROR(table_.Commit(request, aborted, response));
+    std::string objection;
+    if (pending) {
+      if (outcome.step != request.step()) return false;
+      ABSL_ASSIGN_OR_RETURN(objection, Objection(outcome));
+      (objection.empty() ? counters_.committed : counters_.failed).Increment();
+    }
+    ABSL_RETURN_IF_ERROR(table_.Commit(request, !objection.empty(), response, objection));
     return true;
   };
   ABSL_ASSIGN_OR_RETURN(const bool committed, Poll(timeout, check, try_commit));
   if (committed) return absl::OkStatus();
-  return absl::DeadlineExceededError(absl::StrCat("the engine has not ended step ", request.step(),
-                                                  " after ", absl::FormatDuration(timeout),
-                                                  "; try again, or call Recover if it is dead"));
+  return absl::DeadlineExceededError(absl::StrCat(
+      "the engine has not ended step ", request.step(), " after ", absl::FormatDuration(timeout),
+      progress.refused != 0 ? ". One was refused, as it had another step's message, or replayed a "
+                              "plan or graph after Recover had replaced it"
+                            : "",
+      "; try again, or call Recover if it is dead"));
 }
 
 absl::Status ManagedCache::Recover(const Scheduler& scheduler, CallerCheck check,
@@ -172,8 +241,16 @@ absl::Status ManagedCache::Recover(const Scheduler& scheduler, CallerCheck check
   response.set_dropped_steps(table_.Recover());
   response.set_next_step(table_.last_step() + 1);
   counters_.failed.Increment(response.dropped_steps());
-  const kernels::StepProgress progress = {.ended = table_.last_step()};
-  return Write(0, &progress, sizeof(progress));
+  kernels::StepProgress progress;
+  ABSL_RETURN_IF_ERROR(Read(steps_offset_, &progress, sizeof(progress)));
+  // An engine that has the cache to itself may have drained, and be about to go on.
+  const bool replaced = cache_.Info().open_count() > 1;
+  progress = {.ended = table_.last_step(),
+              .last_engine = progress.last_engine,
+              .old_engine = progress.last_engine,
+              .replaced = replaced};
+  ABSL_RETURN_IF_ERROR(Write(0, &progress, sizeof(progress)));
+  return ClearRecords(offsetof(kernels::ViewRecord, engine));
 }
 
 }  // namespace attnprep::service

@@ -54,6 +54,15 @@ class ManagedCache {
  private:
   ManagedCache(const Cache& cache, runtime::Stream& stream, StepCounters counters);
   absl::Status Write(uint64_t offset, const void* data, size_t bytes);
+  absl::Status Read(uint64_t offset, void* data, size_t bytes);
+  // Sets the member at `offset` of each view's kernels::ViewRecord to 0.
+  absl::Status ClearRecords(size_t offset);
+  // Lets the next rows decide the FP8 scales, if `plan` holds the only rows that there are.
+  absl::Status ForgetScales(const SequenceTable::StepPlan& plan)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Why a step that ended so must not count, or nothing.
+  absl::StatusOr<std::string> Objection(kernels::StepOutcome outcome)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Describe(const SequenceTable::StepPlan& plan, v1::Step& step) const;
 
   const Cache& cache_;
@@ -66,6 +75,7 @@ class ManagedCache {
   absl::Mutex mutex_;
   SequenceTable table_ ABSL_GUARDED_BY(mutex_);
   std::string slot_ ABSL_GUARDED_BY(mutex_);  // A slot of the ring, on its way to the device.
+  bool weights_set_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace attnprep::service

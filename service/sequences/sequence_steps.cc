@@ -288,11 +288,14 @@ void SequenceTable::Accept(Sequence& sequence, std::span<const PageEntry> held, 
 }
 
 absl::Status SequenceTable::Commit(const v1::CommitRequest& request, bool aborted,
-                                   v1::CommitResponse& response) {
+                                   v1::CommitResponse& response, std::string_view why) {
   ABSL_ASSIGN_OR_RETURN(const bool pending, CheckCommit(request));
   Step& step = Slot(request.step());
   if (pending) {
-    step.failed = aborted;
+    step.failure =
+        aborted ? absl::AbortedError(absl::StrCat("step ", request.step(), " ", why,
+                                                  "; its sequences are at their last commit"))
+                : absl::OkStatus();
     step.result.Clear();
     for (uint32_t i = 0; i < step.members.size(); ++i) {
       const Member& member = step.members[i];
@@ -320,10 +323,7 @@ absl::Status SequenceTable::Commit(const v1::CommitRequest& request, bool aborte
     ++last_committed_;
     failed_steps_ += aborted ? 1 : 0;
   }
-  if (step.failed) {
-    return absl::AbortedError(absl::StrCat(
-        "step ", request.step(), " was cut short; its sequences are at their last commit"));
-  }
+  ABSL_RETURN_IF_ERROR(step.failure);
   response = step.result;
   return absl::OkStatus();
 }

@@ -71,8 +71,9 @@ class SequenceTable {
   // Whether Commit would take the request, if the step is yet to be committed; false if it has
   // been.
   absl::StatusOr<bool> CheckCommit(const v1::CommitRequest& request) const;
-  // The engine has ended the step, or has aborted it.
-  absl::Status Commit(const v1::CommitRequest& request, bool aborted, v1::CommitResponse& response);
+  // The engine has ended the step. If it is `aborted`, `why` says what the step did.
+  absl::Status Commit(const v1::CommitRequest& request, bool aborted, v1::CommitResponse& response,
+                      std::string_view why = "was cut short");
   // Returns how many steps it dropped.
   uint32_t Recover();
   uint64_t last_step() const { return last_step_; }
@@ -142,7 +143,7 @@ class SequenceTable {
   struct Step {
     StepPlan plan;
     std::vector<Member> members;
-    bool failed = false;        // Once it is committed,
+    absl::Status failure;       // Once it is committed,
     v1::CommitResponse result;  // for a caller that asks again.
   };
   // An entry of the step being planned that needs a page, and the page to copy into it, or 0.

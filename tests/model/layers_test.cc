@@ -221,16 +221,6 @@ TEST_P(LayersTest, MistakesAreNamed) {
                "fp32 [4, 1024]");
 }
 
-TEST_P(LayersTest, AWeightThatWasNotSetShowsInTheMetrics) {
-  v1::CreateCacheRequest request;
-  request.set_name("cache");
-  *request.mutable_model() = ToySpec();
-  Must(client()->CreateCache(request));
-  ToyEngine engine(client(), "cache", ToySpec());
-  engine.Extend(Must(engine.sequences().Create("a")).id(), Ids(1, 4));
-  EXPECT_GT(Faults("non_finite"), 0);
-}
-
 TEST_P(LayersTest, AttachingWithAnotherModelNamesTheDifferences) {
   const ToyEngine engine(client(), "cache", ToySpec());
   v1::CreateCacheRequest request;

@@ -69,7 +69,7 @@ TEST(PlanTest, TheSlabFillsItsBudgetAndNoMore) {
     for (const uint64_t budget : {3'000'000'000, 40'000'000'000}) {
       const ModelPlan plan =
           Must(Plan(absl::StrCat("preset: '", preset, "' managed: true budget_bytes: ", budget)));
-      const uint64_t bytes = Must(PlanSlab(plan.layout)).info.bytes();
+      const uint64_t bytes = Must(PlanSlab(plan.layout, /*managed=*/true)).info.bytes();
       EXPECT_LE(bytes, budget) << preset;
       EXPECT_GE(bytes, budget - (8 << 20)) << preset;
     }

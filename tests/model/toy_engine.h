@@ -65,9 +65,10 @@ class ToyEngine {
   // These schedule, run and commit a step of one sequence. Peek accepts none of it.
   void Extend(uint64_t sequence, const TokenIds& tokens, uint32_t checkpoint = 0);
   Sight Peek(uint64_t sequence, const TokenIds& tokens);
+  // What the layer's Prepare takes.
+  Values Inputs(const v1::Layer& layer, const TokenIds& tokens) const;
 
  private:
-  Values Inputs(const v1::Layer& layer, const TokenIds& tokens) const;
   std::string RowsAt(const v1::Layer& layer, std::string_view role, const Outputs& outputs,
                      const std::string& prefix, uint32_t token);
   void LookInDecode(const v1::Layer& layer, const Batch& batch, const Outputs& shared,

@@ -153,7 +153,7 @@ void StepMaps(Sandbox& box) {
             width = box.OneOf({16, 128, 768});
   const int prefill_tokens = box.Between(0, l.tokens);
   Ints position = box.Draw(l.tokens, 0, 2999);
-  for (int64_t& p : position) p = box.OneOf({p, p % 200, p % 2560 | 127});
+  for (int64_t& p : position) p = box.OneOf({p, p % 200, p % 2560 | 127}) % (width * ratio);
   const bench::Setting positions("positions", box.Integers(kInt64, position));
   const Outputs windows = box.Run("window_indices", l.With({positions, {"window", window}}));
   const Outputs all = box.Run(
@@ -169,7 +169,7 @@ void StepMaps(Sandbox& box) {
     Ints in_window, compressed;
     for (int64_t p = std::max<int64_t>(seen - window, 0); p < seen; ++p)
       in_window.push_back(l.Slot(t, p));
-    for (int j = 0; j < seen / ratio && j < width; ++j)
+    for (int j = 0; j < seen / ratio; ++j)
       compressed.push_back(t < l.tokens - prefill_tokens ? l.Slot(t, j) : j);
     want_windows.Add(in_window, window);
     want_all.Add(compressed, width);
@@ -195,7 +195,12 @@ void Combine(Sandbox& box) {
   }
   const int tokens = starts[batch] - starts[0] + 2;  // The last two are padding.
   const bool given = box.Coin();
-  const Ints indices = box.Draw(tokens * top_k, -1, kOffset - 1);
+  Ints indices = box.Draw(tokens * top_k, -1, kOffset - 1);
+  for (int b = 0, at = 0; b < batch; ++b) {
+    for (int64_t seen = earlier[b] + 1; seen <= seq_lens[b]; ++seen) {
+      for (int j = 0; j < top_k; ++j) indices[at++] %= std::max<int64_t>(seen / kRatio, 1);
+    }
+  }
   Settings settings = {{"query_starts", box.Integers(kInt32, starts)},
                        {"seq_lens", box.Integers(kInt32, seq_lens)},
                        {"gather_lens", box.Integers(kInt32, gather_lens)},

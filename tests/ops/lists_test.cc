@@ -145,12 +145,12 @@ TEST_P(ListsTest, BadSlotsPositionsAndValuesSpoilOnlyTheirOwnRows) {
       box.Run("qnorm_rope_kv_insert", {{"q", box.Floats(kBf16, {5, 1, 512}, q)},
                                        {"kv", box.Floats(kBf16, {5, 512}, kv)},
                                        {"positions", box.Integers(kInt64, {0, 0, 0, 3, 0})},
-                                       {"slots", box.Integers(kInt64, {5, -1, 8, 2})},
+                                       {"slots", box.Integers(kInt64, {5, -1, 8, 2, 6})},
                                        {"rope_table", box.RopeTable(3)},
                                        {"eps", 1e-6},
                                        {"view", view},
                                        {"padded_heads", 2}});
-  box.ExpectOnlyWritten(view, {5});
+  box.ExpectOnlyWritten(view, {5, 6});
   const Bytes bytes = box.Raw(out.at("q_out"));
   EXPECT_THAT(std::span(bytes).subspan(3 * 2048, 2048), Each(0));
   EXPECT_THAT(std::span(bytes).last(1024), Each(0));
@@ -171,6 +171,54 @@ TEST_P(ListsTest, EveryRowOperationCountsANan) {
   }
   box.Run(ops);
   EXPECT_EQ(box.faults(), (Faults{{"non_finite", 5}}));
+}
+
+TEST_P(ListsTest, TheQueriesOfPaddingAreNotCounted) {
+  // On the GPU the larger batch takes the index query's other kernel.
+  for (const int tokens : {3, GetParam() == "cuda" ? 300 : 4}) {
+    Sandbox box(GetParam());
+    const int heads = tokens > 4 ? 64 : 2;
+    Ints positions(tokens), slots(tokens, -1);
+    positions[1] = 1 << 20;
+    slots[0] = 0;
+    const Settings rope = {{"positions", box.Integers(kInt64, positions)},
+                           {"rope_table", box.RopeTable(1)}};
+    const auto op = [&](std::string_view kind, Settings settings) {
+      settings.insert(settings.end(), rope.begin(), rope.end());
+      settings.emplace_back(kind == "qnorm_rope_kv_insert" ? "slots" : "valid",
+                            box.Integers(kInt64, slots));
+      return MakeOp(kind, settings);
+    };
+    const auto nans = [&](int width) { return box.Poisoned(kBf16, {tokens, heads, width}); };
+    for (const v1::Operation& alone :
+         {op("qnorm_rope_kv_insert", {{"q", nans(512)},
+                                      {"kv", box.Poisoned(kBf16, {tokens, 512})},
+                                      {"eps", 1e-6},
+                                      {"view", box.AddView(PAGE_FORMAT_KV584, 1, 1)}}),
+          op("pack_query", {{"q_nope", nans(512)}, {"q_rope", nans(64)}}),
+          op("rotate_query", {{"q_rope", nans(64)}}),
+          op("index_query", {{"q", nans(128)},
+                             {"weights", box.Poisoned(kBf16, {tokens, heads})},
+                             {"rotation", 1},
+                             {"view", box.AddView(PAGE_FORMAT_INDEX_FP8, 1, 1)}})}) {
+      box.Run({alone});
+    }
+    // The first token's heads in each operation, and its KV.
+    EXPECT_EQ(box.faults(), (Faults{{"non_finite", 4 * heads + 1}}));
+  }
+}
+
+TEST_P(ListsTest, ANanInANormsWeightIsCounted) {
+  Sandbox box(GetParam());
+  Layers layers(box, 4, 1);
+  Ops ops = {layers.V4Insert(), layers.Compress(4, 512), layers.Compress(4, 128)};
+  *ops[0].mutable_qnorm_rope_kv_insert()->mutable_kv_norm_weight() =
+      ops[1].compress().norm_weight();
+  for (const int i : {1, 2})
+    std::ranges::fill(box.Memory(ops[i].compress().norm_weight().region()).first(2),
+                      Sandbox::kPoison);
+  box.Run(ops);
+  EXPECT_EQ(box.faults(), (Faults{{"non_finite", 4 + 1 + 1}}));
 }
 
 TEST(GroupsTest, OnlyIndependentOperationsShareAGroup) {
@@ -239,6 +287,12 @@ TEST_F(ChecksTest, ErrorsNameTheFieldAndItsValue) {
               Says("not an earlier output"));
   EXPECT_THAT(With([&](auto& op) { *op.mutable_view() = box_.AddView(PAGE_FORMAT_KV656, 1, 1); }),
               Says("view has format PAGE_FORMAT_KV656"));
+  EXPECT_THAT(With([&](auto& op) {
+                *op.mutable_view() = box_.AddView(PAGE_FORMAT_BF16, 8, 1);
+                op.mutable_q()->set_dtype(kFp16);
+                op.mutable_kv()->set_dtype(kFp16);
+              }),
+              Says("kv has dtype float16, but the rows"));
   EXPECT_THAT(With([](auto& op) { op.mutable_q()->set_region(999); }),
               StartsWith("NOT_FOUND: ops[1].q: "));
   EXPECT_THAT(box_.TryRun({v1::Operation()}).status().ToString(), Says("ops[0].kind is not set"));

@@ -163,8 +163,7 @@ RowBytes Locate(const v1::View& view, int64_t slot) {
   }
 }
 
-Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t slot,
-                  v1::DataType half) {
+Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t slot) {
   const RowBytes at = Locate(view, slot);
   const uint8_t *values = &slab[at.values_at], *scales = &slab[at.scales_at];
   Decoded row;
@@ -175,12 +174,12 @@ Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t s
     case v1::PAGE_FORMAT_KV584:
       for (int i = 0; i < 448; ++i)
         row.Add(kE4m3, values[i], std::ldexp(1.0, scales[i / 64] - 127));
-      add_wide(values + 448, 64, half, 2);
+      add_wide(values + 448, 64, v1::DATA_TYPE_BFLOAT16, 2);
       break;
     case v1::PAGE_FORMAT_KV656:
       for (int i = 0; i < 512; ++i)
         row.Add(kE4m3, values[i], ValueOf(kF32, Word(values + 512 + i / 128 * 4, 4)));
-      add_wide(values + 528, 64, half, 2);
+      add_wide(values + 528, 64, v1::DATA_TYPE_BFLOAT16, 2);
       break;
     case v1::PAGE_FORMAT_INDEX_FP8:
       for (int i = 0; i < 128; ++i) row.Add(kE4m3, values[i], ValueOf(kF32, Word(scales, 4)));
@@ -189,7 +188,7 @@ Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t s
       row.AddMxfp4(values, scales);
       break;
     case v1::PAGE_FORMAT_BF16:
-      add_wide(values, at.values / 2, half, 2);
+      add_wide(values, at.values / 2, v1::DATA_TYPE_BFLOAT16, 2);
       break;
     case v1::PAGE_FORMAT_FP8:
       add_wide(values, at.values, kE4m3, 1);

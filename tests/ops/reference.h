@@ -43,9 +43,7 @@ struct RowBytes {
 };
 RowBytes Locate(const v1::View& view, int64_t slot);
 
-// `half` is the type of the row's 16-bit values.
-Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t slot,
-                  v1::DataType half);
+Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t slot);
 
 // Fails the test unless `got` is `want`, rounded. `slack` allows for roundings on the way.
 void ExpectNear(const Decoded& got, const Reals& want, double slack = 1e-5);

@@ -28,9 +28,9 @@ struct Batch {
   }
   // Checks each token's row, and that no other byte of the view changed.
   void ExpectRows(Sandbox& box, const v1::ViewRef& view, const std::function<Reals(int64_t)>& want,
-                  double slack, v1::DataType half = kBf16) const {
+                  double slack) const {
     for (size_t t = 0; t < slot.size(); ++t) {
-      if (slot[t] >= 0) ExpectNear(box.Decode(view, slot[t], half), want(t), slack);
+      if (slot[t] >= 0) ExpectNear(box.Decode(view, slot[t]), want(t), slack);
     }
     box.ExpectOnlyWritten(view, slot);
   }
@@ -57,8 +57,9 @@ Reals Heads(int64_t tokens, int heads, int padded, int width,
 
 void V4Insert(Sandbox& box) {
   const Batch b(box, 70);
-  const v1::DataType dtype = box.UsualOr({kBf16, kBf16, kFp16});
+  const v1::DataType wanted = box.UsualOr({kBf16, kBf16, kFp16});
   const v1::PageFormat format = box.UsualOr({PAGE_FORMAT_KV584, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
+  const v1::DataType dtype = format == PAGE_FORMAT_BF16 ? kBf16 : wanted;
   const bool fp8 = format == PAGE_FORMAT_FP8;
   const int heads = box.Between(1, 9),
             padded = box.options().large ? 64 : box.OneOf({heads, heads, 16});
@@ -90,7 +91,7 @@ void V4Insert(Sandbox& box) {
     return Times(Rope(weight.empty() ? x : RmsNorm(x, kRowEps, weight), b.AnglesOf(t), 448),
                  fp8 ? 4 : 1);
   };
-  b.ExpectRows(box, view, row, weight.empty() ? 1e-5 : 16 * kBf16Step, dtype);
+  b.ExpectRows(box, view, row, weight.empty() ? 1e-5 : 16 * kBf16Step);
 }
 
 void MlaInsert(Sandbox& box, bool normalizes) {

@@ -176,6 +176,10 @@ v1::ViewRef Sandbox::AddView(v1::PageFormat format, int page_rows, int64_t pages
   ref.set_name(absl::StrCat("view", ref.cache()));
   view.set_name(ref.name());
   buffers_.back().view = view;
+  if (const uint64_t bytes = runtime::StampBytes(view)) {
+    buffers_[ref.cache()].stamps = AddBuffer(bytes, 0);
+    buffers_.back().holds_stamps = true;
+  }
   return ref;
 }
 
@@ -190,7 +194,11 @@ absl::StatusOr<std::span<std::byte>> Sandbox::Region(uint64_t id) {
 absl::StatusOr<Sandbox::BoundView> Sandbox::View(const v1::ViewRef& ref) {
   ABSL_ASSIGN_OR_RETURN(const std::span<std::byte> slab, Region(ref.cache()));
   if (Geometry(ref).name() != ref.name()) return absl::NotFoundError("there is no such view");
-  return BoundView{&Geometry(ref), slab.data()};
+  const uint64_t stamps = buffers_[ref.cache()].stamps;
+  return BoundView{
+      .view = &Geometry(ref),
+      .slab = slab.data(),
+      .stamps = stamps ? reinterpret_cast<uint64_t*>(Region(stamps)->data()) : nullptr};
 }
 
 absl::StatusOr<std::byte*> Sandbox::Upload(std::string_view data) {
@@ -252,8 +260,8 @@ Decoded Sandbox::Decode(const v1::Tensor& tensor) {
   return decoded;
 }
 
-Decoded Sandbox::Decode(const v1::ViewRef& view, int64_t slot, v1::DataType half) {
-  return DecodeRow(Geometry(view), Memory(view.cache()), slot, half);
+Decoded Sandbox::Decode(const v1::ViewRef& view, int64_t slot) {
+  return DecodeRow(Geometry(view), Memory(view.cache()), slot);
 }
 
 Bytes Sandbox::Raw(const v1::ViewRef& view, int64_t slot) {
@@ -319,6 +327,7 @@ void Sandbox::ExpectSameAs(Sandbox& other, bool exactly) {
   ASSERT_EQ(buffers_.size(), other.buffers_.size());
   for (uint64_t id = 0; id < buffers_.size(); ++id) {
     if (std::memcmp(Memory(id).data(), other.Memory(id).data(), Memory(id).size()) == 0) continue;
+    if (!exactly && buffers_[id].holds_stamps) continue;  // A last place changes a fingerprint.
     SCOPED_TRACE(
         absl::StrCat("buffer ", id, " of ", buffers_.size(), ", ", Memory(id).size(), " bytes"));
     ASSERT_FALSE(exactly) << "differs from byte "

@@ -92,7 +92,7 @@ class Sandbox : public runtime::Resolver {
   Bytes Raw(const v1::Tensor& tensor);
   Ints Integers(const v1::Tensor& tensor);
   Decoded Decode(const v1::Tensor& tensor);
-  Decoded Decode(const v1::ViewRef& view, int64_t slot, v1::DataType half = kBf16);
+  Decoded Decode(const v1::ViewRef& view, int64_t slot);
   // A row's values, then its separate scales.
   Bytes Raw(const v1::ViewRef& view, int64_t slot);
   const v1::View& Geometry(const v1::ViewRef& view) const { return buffers_[view.cache()].view; }
@@ -120,6 +120,8 @@ class Sandbox : public runtime::Resolver {
     CudaMemory device;
     v1::DataType dtype = v1::DATA_TYPE_UINT8;
     v1::View view;
+    uint64_t stamps = 0;  // The buffer that holds those of a view of state.
+    bool holds_stamps = false;
 
     std::span<uint8_t> bytes() const { return {host.get(), size}; }
   };

@@ -35,14 +35,18 @@ def window_cache(client, name="window"):
     return client.create_cache(name, layout={"views": [view], "rope_tables": [rope]})
 
 
-def v4_cache(client, name="v4", **spec):
+def model_cache(client, name, config, **spec):
     """Its norm weights are 1 and its position embeddings 0."""
     spec = {"max_sequences": 4, "max_step_tokens": 512, "padded_heads": 2, **spec}
-    cache = client.create_cache(name, config=V4, **spec)
+    cache = client.create_cache(name, config=config, **spec)
     for weight in cache.proto.tensors:
-        if weight.endswith("norm"):
-            cache.tensor(weight).fill_(1)
+        if weight.startswith("layers."):
+            cache.tensor(weight).fill_(1 if weight.endswith("norm") else 0)
     return cache
+
+
+def v4_cache(client, name="v4", **spec):
+    return model_cache(client, name, V4, **spec)
 
 
 def randn(client, *shape, dtype=torch.bfloat16):

@@ -154,6 +154,23 @@ TEST_P(OrderingTest, AStallAbortsTheConnectionAndLeavesTheCacheAlone) {
   EXPECT_EQ(Metric("attnprep_stalls_total"), 1);
 }
 
+TEST_P(OrderingTest, AnAbortedClientsTimelinesNeverBecomeAnothers) {
+  Start({"--max_connections=4"});
+  const auto stalled = Must(Client::Connect(Options(absl::Milliseconds(50))));
+  const Results results = SendStuck(*stalled, {});
+  ASSERT_TRUE(MetricBecomes("attnprep_connections", 0));
+  for (int i = 0; i < 70; ++i) {
+    std::shared_ptr<Client> other;
+    ASSERT_TRUE(Eventually([&] {
+      other = Client::Connect(Options()).value_or(nullptr);
+      return other != nullptr;
+    }));
+    Open(*stalled);
+    ASSERT_EQ(runtime::Load(other->timelines() + kStuck), 0) << "connection " << i;
+  }
+  EXPECT_EQ(runtime::Load(stalled->timelines() + runtime::kFailedTimeline), 1);
+}
+
 TEST_P(OrderingTest, ADeadlineEndsTheWaitAndTheQueueIsBounded) {
   Start({"--max_queued=2"});
   Engine engine(Options());

@@ -211,6 +211,24 @@ TEST_P(PlansTest, AnAbortAfterTheLastHandOffIsNoticed) {
   EXPECT_FAILS(planned.plan->status(), kAborted);
 }
 
+TEST_P(PlansTest, ALateSignalOfAPlanThatIsGoneStartsNoOther) {
+  Engine gone(Options());
+  PlannedJob late(gone, kServed, kShort);
+  Engine engine(Options());
+  const double used = Metric("attnprep_workspace_used_bytes");
+  v1::ReleaseRequest request;
+  request.mutable_release()->add_ids(late.plan->proto().id());
+  Must(gone.client->Call(gone.client->stub(), &v1::AttnPrepService::Stub::Release, request));
+  ASSERT_TRUE(Eventually([&] { return Metric("attnprep_workspace_used_bytes") < used; }));
+  PlannedJob next(engine, kServed);
+  ASSERT_EQ(next.plan->proto().control_offset(), late.plan->proto().control_offset());
+
+  ASSERT_OK(late.graph->Replay());
+  ASSERT_OK(gone.stream->Synchronize());
+  EXPECT_FAILS(late.plan->status(), kAborted, "plan has failed");
+  for (const uint64_t seed : {1, 2}) EXPECT_OK(next.Step(seed));
+}
+
 TEST_P(PlansTest, ADeadServiceReleasesTheClient) {
   Engine engine(Options());
   if (engine.client->server().device().mps()) GTEST_SKIP() << "no process is killed under MPS";

@@ -55,7 +55,8 @@ class BlockTable:
 
     Attributes:
         table: int32 [requests, width].
-        page_rows: Rows that an entry covers, if not the view's. A table of slots has 1.
+        page_rows: Rows that an entry covers, if not the view's; in a `Batch`, tokens. A table of
+            slots has 1.
         wraps: The table is a ring.
         slot_map: int64 [n]. The table's slots index it, and it holds the view's slots.
     """
@@ -180,6 +181,9 @@ class Field:
         return encoded
 
     def _encode(self, value: Any, locator: Locator) -> bytes:
+        # Protobuf would leave a false out, and so keep the true of a layer's template.
+        if value is False and (true := self._encode(True, locator)).endswith(b"\1"):
+            return true[:-1] + b"\0"
         for name in reversed(self._path[1:]):
             value = {name: value}
         operation = operations_pb2.Operation()

@@ -26,18 +26,23 @@ class Batch:
 
     Args:
         values: "positions", "token_to_request", and each pool's "<pool>.slots" and "<pool>.table".
+            Optionally "token_count", int32 [1], which tells a plan or graph where padding starts.
         starts: The position of each request's first new token.
-        tokens: How many each has.
+        tokens: How many each has. What follows them is padding. Default: only slots of -1 are.
         decode_requests: How many of the first requests decode. Default: those with one token.
+        step: A managed cache's step. With 0, `begin` takes whichever is next.
     """
 
     def __init__(
         self,
         values: Mapping[str, Any],
         starts: Sequence[int] = (),
-        tokens: Sequence[int] = (),
+        tokens: Sequence[int] | None = None,
         decode_requests: int | None = None,
+        step: int = 0,
     ) -> None:
+        self._counted = tokens is not None
+        tokens = () if tokens is None else tokens
         if decode_requests is None:
             decode_requests = next((b for b, count in enumerate(tokens) if count != 1), len(tokens))
         if len(starts) != len(tokens) or not 0 <= decode_requests <= len(tokens):
@@ -50,11 +55,20 @@ class Batch:
         self.tokens = list(tokens)
         self.decode_requests = decode_requests
         self.decode_tokens = sum(self.tokens[:decode_requests])
+        self.step = step
         self._all = Scope(self.values)
 
     def including(self, values: Mapping[str, Any]) -> Batch:
         """Returns the batch with more values, such as the outputs of `Layers.begin`."""
-        return Batch({**self.values, **values}, self.starts, self.tokens, self.decode_requests)
+        tokens = self.tokens if self._counted else None
+        return Batch(
+            {**self.values, **values}, self.starts, tokens, self.decode_requests, self.step
+        )
+
+    def _may_have_padding(self) -> bool:
+        shape = getattr(self.values.get("positions"), "shape", ())
+        longer = self._counted and len(shape) == 1 and shape[0] > sum(self.tokens)
+        return longer or "token_count" in self.values
 
     @functools.cached_property
     def _decoding(self) -> Scope:
@@ -103,11 +117,10 @@ class Layers:
         self.cache = cache
         self.model = model = cache.info.model
         self._layers = {layer.index: layer for layer in model.layers}
-        begin = [model.begin_step, model.step]
-        self._begin = Part("begin", begin, cache.proto)
-        self._begin_decoding = Part("begin", [*begin, model.decode_step], cache.proto)
+        self._begins: dict[tuple[str, ...], Part] = {}
         self._end = Part("end", [model.end_step], cache.proto)
         self._parts: dict[tuple[int, str], Part] = {}
+        self._weighted: set[int] = set()  # The layers whose weights were seen to be set.
 
     def __getitem__(self, layer: int) -> model_pb2.Layer:
         if layer not in self._layers:
@@ -143,15 +156,28 @@ class Layers:
         values: dict[str, Any] = {name: self.cache.tensor(t) for name, t in step.tensors.items()}
         for name, table in step.tables.items():
             values[name] = BlockTable(self.cache.tensor(table.table), table.page_rows, table.wraps)
-        return Batch(values, step.starts, step.tokens, decode_requests)
+        return Batch(values, step.starts, step.tokens, decode_requests, step.step)
 
     def begin(self, batch: Batch, /, **given: Any) -> OpList:
         """Begins a managed cache's step, and computes the index maps that all layers share."""
-        scopes = [batch._all, batch._all, batch._decoding]
-        if batch.decode_requests or not batch.tokens:
-            return Filled(self._begin_decoding, scopes, given)
-        unused = {hole.name for hole in self.model.decode_step.holes if hole.optional}
-        return Filled(self._begin, scopes, {n: v for n, v in given.items() if n not in unused})
+        told = Scope({**batch.values, "batch.step": batch.step, "batch.tokens": sum(batch.tokens)})
+        scopes = {"begin_step": told}
+        if 0 < batch.decode_requests < len(batch.tokens):
+            # Cut to the decode tokens, the slots have no padding, and must not be replaced by all.
+            scopes["decode_step"] = batch._decoding
+        if batch._may_have_padding():
+            scopes["padding"] = told
+        scopes["step"] = batch._all
+        if batch.decode_requests == len(batch.tokens):
+            scopes["decode_step"] = batch._all
+        if "decode_step" not in scopes:
+            unused = {hole.name for hole in self.model.decode_step.holes if hole.optional}
+            given = {name: value for name, value in given.items() if name not in unused}
+        names = tuple(scopes)
+        if names not in self._begins:
+            templates = [getattr(self.model, name) for name in names]
+            self._begins[names] = Part("begin", templates, self.cache.proto)
+        return Filled(self._begins[names], list(scopes.values()), given)
 
     def prepare(self, layer: int, batch: Batch, /, **given: Any) -> OpList:
         """All tokens, before top-k selection: stores them, and makes the queries."""
@@ -169,16 +195,33 @@ class Layers:
         """A chunk, after selection: gathers its KV, and gives indices into that."""
         return self._fill(layer, "prefill", chunk._scope, given)
 
-    def end(self) -> OpList:
-        """Ends a managed cache's step, so that it can be committed."""
-        return Filled(self._end, [Scope({})], {})
+    def end(self, *, own_kernels: bool = False) -> OpList:
+        """Ends a managed cache's step, so that it can be committed.
+
+        With `own_kernels` the engine has stored some rows itself, and no layer counts as skipped.
+        """
+        return Filled(self._end, [Scope({"own_kernels": own_kernels})], {})
 
     def _fill(self, layer: int, name: str, scope: Scope, given: Mapping[str, Any]) -> OpList:
         part = self._parts.get((layer, name))
         if part is None:
             part = Part(f"layer {layer}", [getattr(self[layer], name)], self.cache.proto)
             self._parts[layer, name] = part
-        return Filled(part, (scope,), given)
+        filled = Filled(part, (scope,), given)
+        if name == "prepare" and layer not in self._weighted:
+            self._check_weights(layer)
+        return filled
+
+    def _check_weights(self, layer: int) -> None:
+        """Weights start as NaN. Looking at them waits for the stream, which a capture cannot."""
+        if self.cache.slab.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        for name in self[layer].weights:
+            if self.cache.tensor(f"layers.{layer}.{name}").isnan().any():
+                raise errors.FailedPreconditionError(
+                    f"layer {layer}'s weight {name!r} is not set; call set_weights"
+                )
+        self._weighted.add(layer)
 
     def chunks(
         self, layer: int, batch: Batch, max_bytes: int, device: torch.device | str = "cpu"
@@ -215,7 +258,6 @@ class Layers:
         row_starts = _sums(lengths)
         key_starts = _sums([length // config.index_ratio for length in lengths])
         values = {
-            "requests": list(requests),
             "seq_lens": lengths,
             "tokens": sum(tokens),
             "key_starts": key_starts,
@@ -225,7 +267,6 @@ class Layers:
             "window_offset": compressed,
             "request_rows": compressed + max(gather_lens),
             "row_starts": row_starts[:-1],
-            "request_starts": [0] * requests.start + row_starts[:-1],
             "rows": row_starts[-1],
         }
         if window:
@@ -234,7 +275,7 @@ class Layers:
         else:
             # Pooled keys are first expanded to tokens, which takes as much again.
             rows, columns = row_starts[-1], 2 * (config.index_topk + 128)
-        return 2 * 576 * rows + 132 * key_starts[-1] + 4 * sum(tokens) * (columns + 128), values
+        return 2 * 576 * rows + 132 * key_starts[-1] + 4 * sum(tokens) * (columns + 136), values
 
     def _chunk(
         self, layer: model_pb2.Layer, batch: Batch, requests: range, device: torch.device | str

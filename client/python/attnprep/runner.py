@@ -96,7 +96,7 @@ class ModelRunner:
         """As `Layers.prefill`."""
         return self._run(self.layers.prefill(layer, chunk, **given))
 
-    def end(self) -> None:
+    def end(self, *, own_kernels: bool = False) -> None:
         """As `Layers.end`."""
         self._batch = None
-        self._run(self.layers.end())
+        self._run(self.layers.end(own_kernels=own_kernels))
