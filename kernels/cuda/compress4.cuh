@@ -109,13 +109,6 @@ struct Compress4Task : Task<Compress> {
     return pooling.Mean();
   }
 
-  // Whether any member's state is missing.
-  ATTNPREP_DEVICE bool Lacks(const Plan& plan, const Stamped& found, bool reporter,
-                             const Context& context) const {
-    return __any_sync(kAllLanes, p.groups.Lacks(plan.slot, found, plan.position, context,
-                                                reporter & (Lane() < kMembers)));
-  }
-
   template <typename In>
   ATTNPREP_DEVICE void Emit(int32_t t, int part, const In& context) const {
     const auto make_plan = [&](const auto& in) { return PlanFor(t, part == 0, in); };
@@ -124,27 +117,27 @@ struct Compress4Task : Task<Compress> {
       const auto [plan, loaded] =
           PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
             const KvEmitter emitter(p, plan.output, part);
-            const Stamped found = p.groups.Inspect(plan.slot);
+            const Inspection found(p.groups, plan.slot, plan.position);
             return std::tuple(emitter, found, Pool(plan, emitter.column()));
           });
       if (!plan.emits) return;
       const auto& [emitter, found, pooled] = loaded;
       const float of_part = KvEmitter::SquaresOfPart(pooled);
       if (Lane() == 0) squares[t % kRatio][part] = of_part;
-      const bool lacks = Lacks(plan, found, part == 0, context);
+      const bool lacks = found.AnyLacks(p.groups, context, (part == 0) & (Lane() < kMembers));
       __barrier_sync(0);
       if (!lacks) emitter.Emit(pooled, squares[t % kRatio], context);
     } else {
       const auto [plan, loaded] =
           PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
             const IndexEmitter emitter(p, plan.output);
-            const Stamped found = p.groups.Inspect(plan.slot);
+            const Inspection found(p.groups, plan.slot, plan.position);
             return std::tuple(emitter, found, Pool(plan, Quad::Column()));
           });
       if (!plan.emits) return;
       const auto& [emitter, found, low] = loaded;
       const Quad pooled = Quad::Of(low, Pool(plan, Quad::Column() + 2));
-      if (!Lacks(plan, found, true, context)) emitter.Emit(pooled, context);
+      if (!found.AnyLacks(p.groups, context, Lane() < kMembers)) emitter.Emit(pooled, context);
     }
   }
 };

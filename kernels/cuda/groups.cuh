@@ -162,6 +162,37 @@ class RowSaver {
   Divisor parts_;
 };
 
+// Groups::Inspect and Lacks, with two registers between them. Lanes that are 8 apart have the same
+// member, and each reads one word.
+class Inspection {
+ public:
+  ATTNPREP_DEVICE Inspection(const Groups& groups, int32_t slot, int32_t position)
+      : position_(slot < 0 ? slot : position) {
+    Fixed(position_);
+    if (!groups.stamps || slot < 0) return;
+    const int word = Lane() / kApart;
+    const void* from = groups.stamps + slot;
+    if (word >= 2) from = groups.state.At(slot).values;
+    word_ = Read<uint32_t>(static_cast<const uint32_t*>(from) + word % 2);
+  }
+
+  // Whether any lane's member lacks its state. The whole warp calls it.
+  ATTNPREP_DEVICE bool AnyLacks(const Groups& groups, const Context& context, bool reporter) const {
+    const auto word = [&](int i) -> uint64_t {
+      return __shfl_sync(kAllLanes, word_, Lane() % kApart + i * kApart);
+    };
+    Stamped found;
+    if (groups.stamps) found = {word(0) | word(1) << 32, word(2) | word(3) << 32};
+    return __any_sync(kAllLanes, groups.Lacks(position_, found, position_, context, reporter));
+  }
+
+ private:
+  static constexpr int kApart = 8;
+
+  int32_t position_;  // Or the slot if that is negative: Lacks asks no more of a slot.
+  uint32_t word_ = 0;
+};
+
 // A scout's token. Its position is not one if it is padding.
 ATTNPREP_DEVICE Token PeekToken(const Groups& groups, int32_t t) {
   const Token token = {t, Peek(groups.requests, t, 0), Peek(groups.positions, t, kNoPosition)};

@@ -130,19 +130,18 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
 
   template <typename In>
   ATTNPREP_DEVICE void Emit(int32_t t, const In& context) const {
-    const auto [plan, loaded] = PlanAndLoad<kMembers, 2>(
+    const auto [plan, pooled] = PlanAndLoad<kMembers, 2>(
         context, [&](const auto& in) { return PlanFor(t, in); },
         [&](const Plan& planned) {
-          const Stamped found = p.groups.Inspect(planned.slot);
-          if (!planned.to.values) return std::pair(found, Quad{});
+          if (!planned.to.values) return Quad{};
           // Nearly all of a prefill's pools lie within the step. Without branches their loads
           // overlap.
           const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, planned.fresh);
-          return std::pair(found, all_fresh ? Pool<true>(t, planned) : Pool<false>(t, planned));
+          return all_fresh ? Pool<true>(t, planned) : Pool<false>(t, planned);
         });
-    const auto& [found, pooled] = loaded;
-    const bool lacks = p.groups.Lacks(plan.slot, found, plan.position, context, Lane() < kMembers);
-    if (__any_sync(kAllLanes, lacks) || !plan.to.values) return;
+    // Beside the rows' loads it would have no register, and they would wait for its spill.
+    const Inspection found(p.groups, plan.slot, plan.position);
+    if (found.AnyLacks(p.groups, context, Lane() < kMembers) || !plan.to.values) return;
     const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, plan.to, true).finite;
     context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
   }
