@@ -2,10 +2,12 @@
 
 import json
 import os
-import secrets
+import runpy
 
-from servers import BINARY, CHART, ROOT, ServerTest, eventually, free_ports, run
+from cluster import ClusterTest
+from servers import BINARY, CHART, ROOT, run
 
+RELEASE = "34b0ddc"
 IMAGES = {"image": "registry.example/attnprep:0.1.0", "engine": {"image": "registry.example/e:1"}}
 CACHES = {"kv": {"model": {"preset": "deepseek-v4-flash", "budget_bytes": 40_000_000_000}}}
 EVERYTHING = {
@@ -14,12 +16,23 @@ EVERYTHING = {
         **IMAGES["engine"],
         "args": ["--tp=2"],
         "env": [{"name": "HOME", "value": "/models"}],
+        "ports": [{"containerPort": 8000}],
         "resources": {"limits": {"memory": "100Gi"}},
         "volumeMounts": [{"name": "models", "mountPath": "/models"}],
     },
     "gpu": {"count": 2, "mps": {"enabled": True}},
     "caches": CACHES,
-    "flags": {"max_leases": 10_000_000, "stall_timeout": "5s", "socket_group": "a: $(HOME)"},
+    "flags": {"max_leases": 10_000_000, "stall_timeout": "5s", "socket_group": "a: $(HOME)"}
+    | {"tcp_address": "[::]:7000", "insecure_tcp": True},
+    "replicas": 2,
+    "podAnnotations": {"a": "1"},
+    "serviceAccountName": "account",
+    "affinity": {
+        "podAntiAffinity": {
+            "requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "a"}]
+        }
+    },
+    "networkPolicy": {"enabled": True, "tcpFrom": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
     "snapshots": {"enabled": True},
     "volumes": [{"name": "models", "emptyDir": {}}],
     "volumeMounts": [{"name": "models", "mountPath": "/models"}],
@@ -27,82 +40,18 @@ EVERYTHING = {
 }
 
 
-def stand_in_definition(kind):
-    """Lets the server store one of the Prometheus operator's kinds. It checks none of its spec."""
-    plural = kind.lower() + "s"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
-        "spec": {
-            "group": "monitoring.coreos.com",
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-        },
-    }
-
-
-class ChartTest(ServerTest):
-    @classmethod
-    def setUpClass(cls):
-        super().setUpClass()
-        client, peer, cls.port = free_ports(3)
-        client, peer = f"http://127.0.0.1:{client}", f"http://127.0.0.1:{peer}"
-        cls.token = secrets.token_hex()
-        (cls.folder / "tokens").write_text(f"{cls.token},test,1,system:masters\n")
-        run("openssl", "genrsa", "-out", cls.folder / "key")
-        cls.start(
-            "etcd",
-            f"--data-dir={cls.folder}/etcd",
-            f"--listen-client-urls={client}",
-            f"--advertise-client-urls={client}",
-            f"--listen-peer-urls={peer}",
-            ready=lambda: run("etcdctl", f"--endpoints={client}", "endpoint", "health"),
-        )
-        cls.start(
-            "kube-apiserver",
-            f"--etcd-servers={client}",
-            f"--cert-dir={cls.folder}",
-            f"--secure-port={cls.port}",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
-            "--disable-admission-plugins=ServiceAccount",
-            f"--token-auth-file={cls.folder}/tokens",
-            "--service-account-issuer=test",
-            f"--service-account-key-file={cls.folder}/key",
-            f"--service-account-signing-key-file={cls.folder}/key",
-            ready=lambda: cls.kubectl("get", "--raw=/readyz"),
-        )
-        restricted = "pod-security.kubernetes.io/enforce=restricted"
-        eventually(lambda: cls.kubectl("label", "namespace", "default", restricted))
-        for kind in ("PodMonitor", "PrometheusRule"):
-            cls.kubectl("apply", "-f-", stdin=json.dumps(stand_in_definition(kind)))
-        cls.kubectl("wait", "--for=condition=Established", "crd", "--all")
-
-    @classmethod
-    def kubectl(cls, *arguments, stdin=None):
-        return run(
-            "kubectl",
-            f"--server=https://127.0.0.1:{cls.port}",
-            f"--certificate-authority={cls.folder}/apiserver.crt",
-            f"--token={cls.token}",
-            f"--cache-dir={cls.folder}/cache",
-            *arguments,
-            stdin=stdin,
-            env={"PATH": os.environ["PATH"], "KUBECONFIG": os.devnull},
-        )
-
+class ChartTest(ClusterTest):
     def admit(self, manifest):
-        """Returns the objects by kind, as the server would store them."""
+        """Returns the objects by kind, or a Service by name, as the server would store them."""
         flags = ("--dry-run=server", "--validate=strict", "-ojson")
         stored = json.loads(self.kubectl("apply", *flags, "-f-", stdin=manifest))
-        return {item["kind"]: item for item in stored.get("items", [stored])}
+        return {
+            item["metadata"]["name"] if item["kind"] == "Service" else item["kind"]: item
+            for item in stored.get("items", [stored])
+        }
 
-    def render(self, values):
-        flags = ("--kube-version=1.34.0", "--values=-")
+    def render(self, values, *flags):
+        flags += ("--kube-version=1.34.0", "--values=-")
         return run("helm", "template", "llm", CHART, *flags, stdin=json.dumps(values))
 
     def admit_pod(self, objects, **changes):
@@ -143,12 +92,13 @@ class ChartTest(ServerTest):
         self.check_pod(pod, objects["ResourceClaimTemplate"])
         devices = objects["ResourceClaimTemplate"]["spec"]["spec"]["devices"]
         self.assertEqual(devices["requests"][0]["exactly"]["count"], 2)
-        self.assertEqual(devices["config"][0]["opaque"]["parameters"]["sharing"]["strategy"], "MPS")
+        sharing = devices["config"][0]["opaque"]["parameters"]["sharing"]
+        self.assertEqual(sharing, {"strategy": "MPS", "mpsConfig": {}})
 
         first, second = (
             dict(a.split("=", 1) for a in c["args"][1:]) for c in pod["initContainers"]
         )
-        for flag in ("--gpu", "--metrics_address", "--snapshot_dir"):
+        for flag in ("--gpu", "--metrics_address", "--snapshot_dir", "--tcp_address"):
             self.assertNotEqual(first[flag], second[flag])
         self.assertEqual(json.loads(first["--caches"]), CACHES)
         self.assertEqual(first["--max_leases"], "10000000")
@@ -169,6 +119,95 @@ class ChartTest(ServerTest):
             self.render({"image": "a"})
         with self.assertRaisesRegex(AssertionError, "gpu.count"):
             self.render({**IMAGES, "gpu": {"count": 0}})
+
+    def test_a_mistyped_value_is_refused_at_every_level(self):
+        for values, name in [
+            ({"snapshot": {}}, "snapshot"),
+            ({"snapshots": {"enable": True}}, "enable"),
+            ({"monitoring": {"podmonitor": True}}, "podmonitor"),
+            ({"flags": {"workspace_mb": 1}}, "workspace_mb"),
+            ({"flags": {"tcp_address": "localhost"}}, "tcp_address"),
+            ({"caches": {"kv": {"preset": "glm-5"}}}, "preset"),
+            ({"gpu": {"mps": {"config": {"multiuser": True}}}}, "multiuser"),
+            ({"engine": {"image": "a", "env": [{"name": "A", "valeu": "b"}]}}, "valeu"),
+            ({"resources": {"limit": {}}}, "limit"),
+            ({"volumes": [{"name": "a", "emptyDir": {"sizelimit": 1}}]}, "sizelimit"),
+        ]:
+            with (
+                self.subTest(name),
+                self.assertRaisesRegex(AssertionError, rf"(?s)schema.*\b{name}\b"),
+            ):
+                self.render(IMAGES | values)
+
+    def test_the_schema_has_kubernetes_fields_and_the_services_flags(self):
+        open_api = {}
+        for group in ("api/v1", "apis/networking.k8s.io/v1"):
+            found = json.loads(self.kubectl("get", f"--raw=/openapi/v3/{group}"))
+            open_api |= found["components"]["schemas"]
+        text = runpy.run_path(CHART.parent / "write_schema.py")["text"]
+        schema = text(open_api, run(BINARY, "serve", "--help"))
+        if os.environ.get("UPDATE_SCHEMA"):
+            (CHART / "values.schema.json").write_text(schema)
+        self.assertEqual((CHART / "values.schema.json").read_text(), schema)
+
+    def test_the_pods_settings_are_honoured(self):
+        classes = {"priorityClassName": "high", "runtimeClassName": "nvidia"}
+        objects = self.admit(self.render(EVERYTHING | classes))
+        template = objects["StatefulSet"]["spec"]["template"]
+        for name in ("affinity", "serviceAccountName", *classes):
+            self.assertEqual(template["spec"][name], (EVERYTHING | classes)[name])
+        self.assertEqual(template["metadata"]["annotations"]["a"], "1")
+        self.assertEqual(objects["PodDisruptionBudget"]["spec"]["maxUnavailable"], 1)
+
+    def test_the_grace_period_covers_every_sidecar(self):
+        eight = {"gpu": {"count": 8}, "snapshots": {"enabled": True}}
+        for values, seconds in [
+            ({}, 300),
+            (eight, 120 + 8 * (30 + 150)),
+            (eight | {"terminationGracePeriodSeconds": 0}, 0),
+        ]:
+            self.assertIn(
+                f"terminationGracePeriodSeconds: {seconds}\n", self.render(IMAGES | values)
+            )
+
+    def test_each_sidecar_can_be_reached_by_those_allowed(self):
+        objects = self.admit(self.render(EVERYTHING))
+        self.assertEqual([p["port"] for p in objects["llm-engine"]["spec"]["ports"]], [8000])
+        service = objects["llm-1-attnprep"]["spec"]
+        self.assertEqual(list(service["selector"].values()), ["llm-1"])
+        sidecars = self.admit_pod(objects)["initContainers"]
+        for port, sidecar in zip(service["ports"], sidecars, strict=True):
+            self.assertIn(f"--tcp_address=[::]:{port['port']}", sidecar["args"])
+        metrics, engine, tcp = objects["NetworkPolicy"]["spec"]["ingress"]
+        self.assertEqual((metrics["ports"][0]["endPort"], engine["ports"][0]["port"]), (9465, 8000))
+        self.assertEqual(tcp["ports"], [{"port": 7000, "endPort": 7001, "protocol": "TCP"}])
+        self.assertEqual([next(iter(peer)) for peer in tcp["from"]], ["podSelector", "ipBlock"])
+
+    def test_the_values_for_vllm_make_a_restricted_pod_with_a_home(self):
+        objects = self.admit(self.render(IMAGES, f"--values={CHART.parent}/vllm.yaml"))
+        pod = self.admit_pod(objects)
+        self.check_pod(pod, objects["ResourceClaimTemplate"])
+        (engine,) = pod["containers"]
+        self.assertIn(f"--tensor-parallel-size={len(pod['initContainers'])}", engine["args"])
+        address = engine["args"][-1].split("=")[1]
+        for rank, sidecar in enumerate(pod["initContainers"]):
+            self.assertEqual(sidecar["env"][0]["value"], address.format(rank=rank))
+        (home,) = (variable["value"] for variable in engine["env"] if variable["name"] == "HOME")
+        self.assertIn(home, [mount["mountPath"] for mount in engine["volumeMounts"]])
+
+    def test_an_upgrade_from_the_released_chart_works_or_says_what_to_do(self):
+        run("git", "archive", f"--output={self.folder}/old.tar", RELEASE, "deploy/helm", cwd=ROOT)
+        run("tar", "xf", "old.tar", cwd=self.folder)
+        self.helm("install", "old", self.folder / "deploy/helm/attnprep", values=IMAGES)
+        self.helm("upgrade", "old", CHART, values=EVERYTHING | {"snapshots": {}})
+        saving = IMAGES | {"snapshots": {"enabled": True, "size": "1024Gi"}}
+        with self.assertRaisesRegex(AssertionError, "delete statefulset old --cascade=orphan"):
+            self.helm("upgrade", "old", CHART, values=saving)
+        self.kubectl("delete", "statefulset", "old")  # There is no controller to orphan pods.
+        for _ in range(2):
+            self.helm("upgrade", "old", CHART, values=saving)
+        with self.assertRaisesRegex(AssertionError, "cascade=orphan"):
+            self.helm("upgrade", "old", CHART, values=IMAGES | {"snapshots": {"enabled": True}})
 
     def test_plain_example(self):
         objects = self.admit((ROOT / "deploy/example.yaml").read_text())

@@ -21,10 +21,23 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ . | replace "$" "$$" | toJson }}
 {{- end }}
 
+{{/* Sidecar 0's TCP port, or nothing. */}}
+{{- define "attnprep.tcpPort" -}}
+{{ regexFind "[0-9]+$" (.Values.flags.tcp_address | default "") }}
+{{- end }}
+
+{{- define "attnprep.gracePeriod" -}}
+{{- $stop := .Values.stopSeconds -}}
+{{- $each := add $stop.drain (ternary $stop.snapshot 0 .Values.snapshots.enabled) -}}
+{{- $given := .Values.terminationGracePeriodSeconds -}}
+{{ ternary (max 300 (add $stop.engine (mul .Values.gpu.count $each))) (int $given) (kindIs "invalid" $given) }}
+{{- end }}
+
 {{/* Takes the chart's context as `root`, and the GPU's number as `rank`. */}}
 {{- define "attnprep.sidecar" -}}
 {{- $values := .root.Values -}}
 {{- $port := add $values.monitoring.port .rank -}}
+{{- $tcp := include "attnprep.tcpPort" .root -}}
 name: attnprep-{{ .rank }}
 image: {{ required "set `image` to the image built from deploy/Dockerfile" $values.image | quote }}
 restartPolicy: Always
@@ -32,14 +45,17 @@ args:
   - serve
   - --device=cuda
   - --gpu={{ .rank }}
-  - --metrics_address=0.0.0.0:{{ $port }}
+  - {{ print "--metrics_address=" $values.monitoring.host ":" $port | quote }}
+  {{- if $tcp }}
+  - {{ print "--tcp_address=" (trimSuffix $tcp $values.flags.tcp_address) (add $tcp .rank) | quote }}
+  {{- end }}
   {{- with $values.caches }}
   - {{ include "attnprep.argument" (print "--caches=" (toJson .)) }}
   {{- end }}
   {{- if $values.snapshots.enabled }}
   - --snapshot_dir=/var/lib/attnprep/gpu{{ .rank }}
   {{- end }}
-  {{- range $name, $value := $values.flags }}
+  {{- range $name, $value := omit $values.flags "tcp_address" }}
   {{- /* toJson keeps a large number from being written with an exponent. */}}
   - {{ include "attnprep.argument" (print "--" $name "=" (ternary $value (toJson $value) (kindIs "string" $value))) }}
   {{- end }}
@@ -47,6 +63,9 @@ env:
   - {name: ATTNPREP_ADDRESS, value: "unix:/run/attnprep/gpu{{ .rank }}.sock"}
 ports:
   - {name: metrics-{{ .rank }}, containerPort: {{ $port }}}
+  {{- if $tcp }}
+  - {name: grpc-{{ .rank }}, containerPort: {{ add $tcp .rank }}}
+  {{- end }}
 startupProbe:
   exec: {command: [attnprep, ready]}
   periodSeconds: 2

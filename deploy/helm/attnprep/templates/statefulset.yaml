@@ -1,9 +1,28 @@
+{{- /* Kubernetes would refuse this only after Helm has changed the release's other objects. */}}
+{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace .Release.Name }}
+{{- $was := "" }}
+{{- range .spec.volumeClaimTemplates }}
+{{- $was = print .spec.resources.requests.storage " " (.spec.storageClassName | default "") }}
+{{- end }}
+{{- $snapshots := $.Values.snapshots }}
+{{- $size := dig "metadata" "annotations" "attnprep/snapshot-size" "" . }}
+{{- $is := print $snapshots.size " " $snapshots.storageClassName }}
+{{- if $size }}
+{{- $was = regexReplaceAll "^[^ ]*" $was $size }}
+{{- end }}
+{{- if ne $was (ternary $is "" $snapshots.enabled) }}
+{{- fail (printf "Kubernetes cannot change the `snapshots` of a StatefulSet. Run `kubectl delete statefulset %s --cascade=orphan`, which leaves its pods and volumes, and upgrade again" $.Release.Name) }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ .Release.Name | quote }}
   labels:
     {{- include "attnprep.labels" . | nindent 4 }}
+  annotations:
+    {{- /* As it was given: Kubernetes stores 1024Gi as 1Ti. */}}
+    attnprep/snapshot-size: {{ ternary .Values.snapshots.size "" .Values.snapshots.enabled | quote }}
 spec:
   replicas: {{ .Values.replicas }}
   podManagementPolicy: Parallel
@@ -15,11 +34,17 @@ spec:
       labels:
         {{- include "attnprep.labels" . | nindent 8 }}
       annotations:
-        kubectl.kubernetes.io/default-container: {{ .Values.engine.name | default "engine" }}
+        {{- $own := dict "kubectl.kubernetes.io/default-container" (.Values.engine.name | default "engine") }}
+        {{- toYaml (merge (dict) .Values.podAnnotations $own) | nindent 8 }}
     spec:
       # CUDA IPC fails between two processes that are both PID 1.
       shareProcessNamespace: true
-      terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
+      terminationGracePeriodSeconds: {{ include "attnprep.gracePeriod" . }}
+      {{- range $name, $value := pick .Values "serviceAccountName" "priorityClassName" "runtimeClassName" "affinity" }}
+      {{- if $value }}
+      {{ $name }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
       securityContext: {{ toJson .Values.podSecurityContext }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
