@@ -35,7 +35,8 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'attnprep_rpcs_total{instance="bad",method="Run",code="OK"}', values: 0+980x20}
-      - {series: 'attnprep_rpcs_total{instance="bad",method="Append",code="RESOURCE_EXHAUSTED"}', values: 0+20x20}
+      - {series: 'attnprep_rpcs_total{instance="bad",method="Append",code="ABORTED"}', values: 0+20x20}
+      - {series: 'attnprep_rpcs_total{instance="good",method="Append",code="RESOURCE_EXHAUSTED"}', values: 0+50x20}
       - {series: 'attnprep_rpcs_total{instance="good",method="Run",code="OK"}', values: 0+995x20}
       - {series: 'attnprep_rpcs_total{instance="good",method="Run",code="INVALID_ARGUMENT"}', values: 0+5x20}
       - {series: 'attnprep_rpcs_total{instance="good",method="GetSequence",code="NOT_FOUND"}', values: 0+500x20}
@@ -112,4 +113,48 @@ tests:
         eval_time: 6m
         exp_samples:
           - labels: ALERTS{alertname="AttnprepWorkspaceNearlyFull",alertstate="firing",instance="bad",severity="warning"}
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="attnprep",instance="old",pod="bad"}', values: 1x4 stale}
+      - {series: 'up{job="attnprep",instance="new",pod="bad"}', values: _x15 1x5}
+      - {series: 'up{job="attnprep",instance="good",pod="good"}', values: 1x20}
+      - {series: 'attnprep_start_time_seconds{instance="old",pod="bad"}', values: 100x4 stale}
+      - {series: 'attnprep_start_time_seconds{instance="new",pod="bad"}', values: _x15 900x5}
+      - {series: 'attnprep_start_time_seconds{instance="good",pod="good"}', values: 100x20}
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 10m
+        exp_samples:
+          - labels: ALERTS{alertname="AttnprepGone",alertstate="firing",pod="bad",severity="warning"}
+            value: 1
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 18m
+        exp_samples:
+          - labels: ALERTS{alertname="AttnprepRestarted",alertstate="firing",pod="bad",severity="warning"}
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'attnprep_snapshots_skipped{instance="bad"}', values: 0x3}
+      - {series: 'attnprep_snapshot_skipped_sequences{instance="bad"}', values: 2x3}
+      - {series: 'attnprep_snapshots_skipped{instance="good"}', values: 0x3}
+      - {series: 'attnprep_snapshot_skipped_sequences{instance="good"}', values: 0x3}
+    promql_expr_test:
+      - expr: ALERTS{alertname="AttnprepSnapshotNotLoaded",alertstate="firing"}
+        eval_time: 2m
+        exp_samples:
+          - labels: ALERTS{alertname="AttnprepSnapshotNotLoaded",alertstate="firing",instance="bad",severity="warning"}
+            value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'attnprep_uncommitted_steps{instance="bad"}', values: 1x10}
+      - {series: 'attnprep_sequence_steps_total{instance="bad",outcome="committed"}', values: 0 50 100x8}
+      - {series: 'attnprep_uncommitted_steps{instance="busy"}', values: 1x10}
+      - {series: 'attnprep_sequence_steps_total{instance="busy",outcome="committed"}', values: 0+50x10}
+      - {series: 'attnprep_uncommitted_steps{instance="idle"}', values: 0x10}
+    promql_expr_test:
+      - expr: ALERTS{alertname="AttnprepStepStuck",alertstate="firing"}
+        eval_time: 9m
+        exp_samples:
+          - labels: ALERTS{alertname="AttnprepStepStuck",alertstate="firing",instance="bad",severity="critical"}
             value: 1

@@ -53,6 +53,7 @@ class ScrapeTest(ServerTest):
             f"--metrics_address=127.0.0.1:{cls.metrics}",
             "--caches=" + json.dumps({"kv": {"model": MODEL}}),
             "--workspace_mib=64",
+            f"--snapshot_dir={cls.folder}/snapshots",
             ready=lambda: run(BINARY, "ready", cls.address),
         )
         target = {"targets": [f"127.0.0.1:{cls.metrics}"]}

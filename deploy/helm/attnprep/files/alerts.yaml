@@ -8,6 +8,16 @@ groups:
         annotations:
           summary: The service does not answer.
           action: Read the end of its log, which says why it stopped or what it waits for.
+      - alert: AttnprepGone
+        # A pod that is gone has no `up` at all.
+        expr: |
+          max by (namespace, pod, container) (max_over_time(up{job="attnprep",pod!=""}[1h]))
+            unless max by (namespace, pod, container) (up{job="attnprep"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod has gone, and its cache with it.
+          action: Unless you scaled down, read the StatefulSet's events. This ends by itself after an hour.
       - alert: AttnprepNotReady
         expr: attnprep_ready == 0
         for: 5m
@@ -16,14 +26,24 @@ groups:
           summary: The service runs but takes no work.
           action: If its log says that it waits for memory, restart the engine, which still maps the old cache.
       - alert: AttnprepRestarted
-        expr: changes(attnprep_start_time_seconds[15m]) > 0
+        # A replaced pod keeps its name, but is a new instance.
+        expr: |
+          changes(attnprep_start_time_seconds{pod=""}[15m]) > 0
+            or changes(max by (namespace, pod, container) (attnprep_start_time_seconds{pod!=""})[1h:1m]) > 0
         labels: {severity: warning}
         annotations:
           summary: The service restarted, and lost all that no snapshot held.
           action: Read the previous container's log. After a device error, check the node's log for Xid errors.
+      - alert: AttnprepSnapshotNotLoaded
+        expr: attnprep_snapshots_skipped + attnprep_snapshot_skipped_sequences > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The last start left saved sequences on the disk.
+          action: The log gives the cause. Correct it and restart, or delete them with `attnprep snapshots`.
       - alert: AttnprepCallsFailing
+        # RESOURCE_EXHAUSTED is back-pressure. The alerts on pools and the workspace cover that.
         expr: |
-          sum without (code, method) (rate(attnprep_rpcs_total{code!~"OK|NOT_FOUND|CANCELLED"}[5m]))
+          sum without (code, method) (rate(attnprep_rpcs_total{code!~"OK|NOT_FOUND|CANCELLED|RESOURCE_EXHAUSTED"}[5m]))
             / sum without (code, method) (rate(attnprep_rpcs_total[5m])) > 0.01
         for: 10m
         labels: {severity: warning}
@@ -51,6 +71,15 @@ groups:
         annotations:
           summary: Work was aborted because the engine stalled or died.
           action: Committed tokens are safe. The service's log names the client. If the engine was only slow, raise --stall_timeout.
+      - alert: AttnprepStepStuck
+        expr: |
+          attnprep_uncommitted_steps > 0
+            unless sum without (outcome) (increase(attnprep_sequence_steps_total[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: A step is scheduled, and none has ended for five minutes.
+          action: The engine or its scheduler hangs. Restart it, and have it call Recover.
       - alert: AttnprepPoolNearlyFull
         expr: attnprep_pool_used_pages / attnprep_pool_pages > 0.95
         for: 15m
