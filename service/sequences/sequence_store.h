@@ -72,6 +72,8 @@ class SequenceStore {
     if (copies_ != nullptr) copies_->KeyChanged(cache, key, kept);
   }
 
+  // For small copies. It never waits for a client.
+  runtime::Stream& stream() { return *stream_; }
   PageMover& mover() { return *mover_; }
   const TransferCounters& transferred() const { return transferred_; }
 

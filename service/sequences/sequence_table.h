@@ -76,6 +76,7 @@ class SequenceTable {
                       std::string_view why = "was cut short");
   // Returns how many steps it dropped.
   uint32_t Recover();
+  bool HasUncommittedSteps() const { return last_step_ > last_committed_; }
   uint64_t last_step() const { return last_step_; }
 
   // Takes all that the sequence has committed, and says what that is.

@@ -54,7 +54,7 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
     *plan.header.mutable_sequence() = std::move(sequence);
   }
   *plan.header.mutable_weights() = std::move(weights);
-  plan.header.mutable_checksums()->resize(static_cast<int>(plan.layers.size()), 0);
+  ABSL_RETURN_IF_ERROR(exporter->CompleteHeader());
   return exporter;
 }
 
@@ -62,10 +62,16 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
                                                          const SequenceStore::Handle& handle,
                                                          const SequenceTable::Held& pages) {
   std::unique_ptr<Exporter> exporter(new Exporter(store, handle));
-  PagePlan& plan = exporter->plan_;
-  ABSL_ASSIGN_OR_RETURN(plan, PlanSequence(*handle.cache, pages));
-  plan.header.mutable_checksums()->resize(static_cast<int>(plan.layers.size()), 0);
+  ABSL_ASSIGN_OR_RETURN(exporter->plan_, PlanSequence(*handle.cache, pages));
+  ABSL_RETURN_IF_ERROR(exporter->CompleteHeader());
   return exporter;
+}
+
+absl::Status Exporter::CompleteHeader() {
+  ABSL_ASSIGN_OR_RETURN(const KvScales scales, ReadKvScales(*handle_.cache, store_.stream()));
+  PutKvScales(scales, plan_.header);
+  plan_.header.mutable_checksums()->resize(static_cast<int>(plan_.layers.size()), 0);
+  return absl::OkStatus();
 }
 
 Exporter::~Exporter() {
@@ -168,6 +174,16 @@ absl::Status Importer::Admit(const v1::WeightsIdentity& weights) {
   return absl::OkStatus();
 }
 
+absl::Status Importer::CheckScales(const KvScales& scales) {
+  if (scales.empty()) return absl::OkStatus();
+  const auto unused = [](const SequenceTable& table) {
+    return !table.HasTokens() && !table.HasUncommittedSteps();
+  };
+  if (handle_.managed() != nullptr && handle_.managed()->WithTable(unused)) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const KvScales own, ReadKvScales(*handle_.cache, store_.stream()));
+  return CheckKvScales(scales, own);
+}
+
 absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::WeightsIdentity& weights,
                                      uint64_t checksum) {
   if (handle_.managed() == nullptr || !target_.pages().empty()) {
@@ -215,6 +231,8 @@ absl::Status Importer::Begin(std::string_view prologue) {
   header.clear_checksums();
   const v1::WeightsIdentity weights = std::move(*header.mutable_weights());
   header.clear_weights();
+  const KvScales scales = TakeKvScales(header);
+  ABSL_RETURN_IF_ERROR(CheckScales(scales));
   if (planned_) {
     header.clear_sequence();
     ABSL_RETURN_IF_ERROR(CheckFits(header, plan_));
@@ -229,6 +247,7 @@ absl::Status Importer::Begin(std::string_view prologue) {
     return absl::DataLossError(absl::StrCat("the export is damaged: it has ", expected_.size(),
                                             " checksums for ", plan_.layers.size(), " layers"));
   }
+  ABSL_RETURN_IF_ERROR(WriteKvScales(*handle_.cache, store_.stream(), scales));
   checksums_.resize(expected_.size());
   prologue_bytes_ = prologue.size();
   return absl::OkStatus();

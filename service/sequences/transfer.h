@@ -15,6 +15,7 @@
 #include "attnprep/v1/transfer.pb.h"
 #include "service/sequences/page_plan.h"
 #include "service/sequences/sequence_store.h"
+#include "service/transfer/kv_scales.h"
 
 namespace attnprep::service {
 
@@ -39,6 +40,8 @@ class Exporter {
  private:
   Exporter(SequenceStore& store, SequenceStore::Handle handle)
       : store_(store), handle_(std::move(handle)) {}
+  // Adds the scales, and room for the checksums.
+  absl::Status CompleteHeader();
   // Packs the whole payload into `to`, if that is not null, and returns the prologue.
   absl::StatusOr<std::string> Pack(std::byte* to);
 
@@ -75,6 +78,8 @@ class Importer {
   absl::Status BeginSequence(v1::ExportHeader& header, const v1::WeightsIdentity& weights,
                              uint64_t checksum);
   absl::Status Admit(const v1::WeightsIdentity& weights);
+  // Refuses rows of other scales than those that the cache holds.
+  absl::Status CheckScales(const KvScales& scales);
   void Signal(uint32_t layer);
   // Takes the payload up to vector `end`, and verifies the layers that this completes.
   absl::Status Advance(uint64_t end, const std::byte* from);

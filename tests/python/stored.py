@@ -42,7 +42,11 @@ def managed(
 
 
 def feed(
-    runner: attnprep.ModelRunner, sequences: attnprep.Sequences, sequence: int, count: int
+    runner: attnprep.ModelRunner,
+    sequences: attnprep.Sequences,
+    sequence: int,
+    count: int,
+    **numbers: float,
 ) -> None:
     """Commits so many random tokens."""
     model, device = runner.layers.model, runner.cache.client.device
@@ -66,7 +70,7 @@ def feed(
         for name in sorted({hole.name for hole in layer.prepare.holes} & set(shapes)):
             dtype = torch.float32 if name.endswith("score") else torch.bfloat16
             inputs[name] = runner.share(torch.randn(count, *shapes[name]).to(device, dtype))
-        runner.prepare(layer.index, **inputs)
+        runner.prepare(layer.index, **inputs, **numbers)
     runner.end()
     sequences.commit(step)
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import json
 import os
 import resource
@@ -213,6 +214,23 @@ def test_a_snapshot_knows_its_weights(tmp_path: Path) -> None:
         s.sequences.declare_weights("base")
         feed(set_weights(s.runner), s.sequences, s.sequences.get("chat").id, 1)
         assert s.sequences.get("chat").length == 51
+
+
+def test_fp8_rows_keep_their_scale(tmp_path: Path) -> None:
+    with serving(tmp_path, kv_format="PAGE_FORMAT_FP8") as s:
+        feed(set_weights(s.runner), s.sequences, s.sequences.create("a").id, 5, kv_scale=0.5)
+        data = exported(s.sequences, "a")
+    with serving(tmp_path, kv_format="PAGE_FORMAT_FP8") as s:
+        a = s.sequences.get("a").id
+        with pytest.raises(attnprep.AbortedError, match="kv_scale"):
+            feed(s.runner, s.sequences, a, 1, kv_scale=2)
+        feed(s.runner, s.sequences, a, 1, kv_scale=0.5)
+        s.sequences.release(a)
+        feed(s.runner, s.sequences, b := s.sequences.create("b").id, 5, kv_scale=2)
+        with pytest.raises(attnprep.FailedPreconditionError, match=r"kv_scale of 0\.5"):
+            s.sequences.load(io.BytesIO(data))
+        s.sequences.release(b)
+        feed(s.runner, s.sequences, s.sequences.load(io.BytesIO(data)), 1, kv_scale=0.5)
 
 
 def test_released_data_opens_where_draft_layers_are_read_differently(tmp_path: Path) -> None:
