@@ -1,6 +1,7 @@
 #include "client/inprocess/attnprep.h"
 
 #include <climits>
+#include <exception>
 #include <memory>
 #include <string>
 
@@ -10,9 +11,11 @@
 #include "client/inprocess/session.h"
 #include "client/inprocess/stages.h"
 
-// The one function that would need a libstdc++ newer than GLIBCXX_3.4.30, which is what an engine's
-// process may have loaded already.
+// The two functions that would need a libstdc++ newer than GLIBCXX_3.4.30, which is what an
+// engine's process may have loaded already.
 template void std::string::_M_replace_cold(char*, size_t, const char*, size_t, size_t);
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[noreturn]] void __cxa_call_terminate(void*) noexcept { std::terminate(); }
 
 namespace inprocess = attnprep::inprocess;
 namespace v1 = attnprep::v1;
