@@ -20,7 +20,7 @@ def differing(ours, stock):
 
 
 @pytest.mark.parametrize("interleave", [False, True])
-def test_pages_and_outputs(any_rig, interleave):
+def test_pages_and_outputs(any_rig, monkeypatch, interleave):
     if not any_rig.gpu:
         mend_interpreter()
     any_rig.start_service()
@@ -34,6 +34,8 @@ def test_pages_and_outputs(any_rig, interleave):
     tensors = {name: cache.pages(name).squeeze(2) for name in NAMES}
     pages = types.SimpleNamespace(cache=cache, tensors=tensors)
     ours = Kernels(None, pages, [], attnprep.InProcess(cache).launch)
+    no_batch = types.SimpleNamespace(slot_mapping=None)
+    monkeypatch.setattr("attnprep.vllm.kernels.get_forward_context", lambda: no_batch)
 
     torch.manual_seed(0)
     with torch.device(client.device):

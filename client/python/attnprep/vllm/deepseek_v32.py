@@ -111,9 +111,13 @@ class Kernels(kernels.Kernels):
         quantize_mqa: bool,
     ) -> tuple[Tensor | None, Tensor | None, Tensor]:
         assert not quantize_mqa, "only backends that config.check_layers refuses take FP8 queries"
-        q_out = q_rope.new_empty(q_rope.shape)
+        q_out, valid = q_rope.new_empty(q_rope.shape), self._valid(len(q_rope))
         rotate = ops.rotate_query(
-            q_rope=q_rope, rope_table=self._table(table), positions=positions, q_out=q_out
+            q_rope=q_rope,
+            rope_table=self._table(table),
+            positions=positions,
+            valid=valid,
+            q_out=q_out,
         )
         if not has_indexer:
             self._launch(rotate)
@@ -128,13 +132,15 @@ class Kernels(kernels.Kernels):
             view=self._index_view,
             softmax_scale=softmax_scale,
             head_scale=head_scale,
+            valid=valid,
             **outputs,
         )
         self._launch(rotate, index)
         return outputs["values_out"], outputs["weights_out"], q_out
 
     def pack_query(self, stock: Stock, ql_nope: Tensor, q_pe: Tensor, q_out: Tensor) -> None:
-        self._launch(ops.pack_query(q_nope=ql_nope, q_rope=q_pe, q_out=q_out[:, : q_pe.shape[1]]))
+        valid, heads = self._valid(len(q_pe)), q_out[:, : q_pe.shape[1]]
+        self._launch(ops.pack_query(q_nope=ql_nope, q_rope=q_pe, valid=valid, q_out=heads))
 
     def remap(
         self,

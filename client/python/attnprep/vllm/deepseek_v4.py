@@ -65,6 +65,7 @@ class Kernels(kernels.Kernels):
                 rope_table=self._table(rotary.cos_sin_cache),
                 rotation="last_adjacent",
                 view=self._views[indexer.k_cache.prefix],
+                valid=self._valid(len(q)),
                 **outputs,
             )
         )
@@ -74,7 +75,9 @@ class Kernels(kernels.Kernels):
         self, stock: Stock, compressor: Any, kv_score: Tensor, positions: Tensor, rotary: Any
     ) -> None:
         metadata = get_forward_context().attn_metadata
-        if not isinstance(metadata, dict):
+        # Warm-up has one block for all its state, which would be counted as stale.
+        warm_up = self._pages.warming_up and not torch.cuda.is_current_stream_capturing()
+        if warm_up or not isinstance(metadata, dict):
             return
         state = metadata[compressor.state_cache.prefix]
         tokens = len(state.token_to_req_indices)

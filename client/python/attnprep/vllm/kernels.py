@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from vllm.forward_context import get_forward_context
 
 from attnprep import ops
 from attnprep.v1 import view_pb2
@@ -23,6 +24,7 @@ class Kernels:
         launch: Callable[..., None],
     ) -> None:
         self._config = config
+        self._pages = pages
         self._device = pages.cache.client.device
         self._launch = launch
         self._views = {name: pages.cache.view(name) for name in pages.tensors}
@@ -39,6 +41,12 @@ class Kernels:
 
     def _table(self, cos_sin_cache: torch.Tensor) -> torch.Tensor:
         return self._tables.get(cos_sin_cache, cos_sin_cache)
+
+    def _valid(self, tokens: int) -> torch.Tensor:
+        """Tells padding apart, whose garbage is no fault. A dummy run has nothing else."""
+        for slots in (get_forward_context().slot_mapping or {}).values():
+            return slots[:tokens]  # type: ignore[no-any-return]
+        return torch.empty(0, dtype=torch.int64, device=self._device)
 
     def gather_index_keys(
         self,

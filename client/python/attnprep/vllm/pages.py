@@ -40,8 +40,10 @@ class Pages:
     Attributes:
         cache: Set by `allocate_kv_cache`.
         tensors: Likewise: vLLM's view of each layer's pages, by the layer's name.
+        warming_up: True until the worker has warmed up.
     """
 
+    warming_up = True
     cache: attnprep.Cache
     tensors: dict[str, torch.Tensor]
 

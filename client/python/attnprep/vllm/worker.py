@@ -58,7 +58,9 @@ class Worker(_Base):  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
         with seams.install(seams.WARM_UP, self._pages):
-            return super().compile_or_warm_up_model()
+            times = super().compile_or_warm_up_model()
+        self._pages.warming_up = False
+        return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
         # The scheduler takes any step's output as proof that the drafts before it are written.
