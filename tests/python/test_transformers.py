@@ -125,7 +125,7 @@ def test_a_failed_pass_leaves_the_sequence_as_it_was(client):
         past = adapter.past("text")
         model(text[:, :6], past_key_values=past)
         with pytest.raises(attnprep.InvalidArgumentError, match="do not follow"):
-            model.generate(text, past_key_values=past, prefill_chunk_size=4, max_new_tokens=1)
+            model.generate(text + 1, past_key_values=past, prefill_chunk_size=4, max_new_tokens=1)
         with (
             model.base_model.layers[-1].register_forward_pre_hook(lambda *_: 1 / 0),
             pytest.raises(ZeroDivisionError),

@@ -19,33 +19,35 @@ def _round_v4(kv: torch.Tensor) -> torch.Tensor:
     return torch.cat([round_fp8(kv[..., :448], 64), kv[..., 448:].bfloat16().to(kv.dtype)], -1)
 
 
+def _round_stream(x: torch.Tensor, name: str = "indexer") -> torch.Tensor:
+    return round_fp8(x, 128) if name == "indexer" else _round_v4(x)
+
+
 def _before(owner: Any, method: str, change: Callable[..., tuple[Any, ...]]) -> None:
-    own = getattr(owner, method)
-    setattr(owner, method, lambda *args: own(*change(*args)))
+    """Changes the positional arguments of a method, if this release of Transformers has it."""
+    if (own := getattr(owner, method, None)) is not None:
+        setattr(owner, method, lambda *args, **named: own(*change(*args, **named), **named))
 
 
 @contextlib.contextmanager
 def quantized_cache(model: Any) -> Iterator[Any]:
     """Gives a `past_key_values` for the model."""
     cache = transformers.DynamicCache(config=model.config)
+    _before(
+        cache,
+        "update_compressed_states",
+        lambda x, *rest, name="indexer", **_: (_round_stream(x, name), *rest),
+    )
     with contextlib.ExitStack() as hooks:
         if model.config.model_type != "deepseek_v4":
-            _before(cache, "update_indexer", lambda k, layer: (round_fp8(k, 128), layer))
+            _before(cache, "update_indexer", lambda k, layer: (_round_stream(k), layer))
             # These models cache keys and values that they have expanded from the latent.
             for layer in model.base_model.layers:
                 norm = layer.self_attn.kv_a_layernorm
                 hooks.enter_context(norm.register_forward_hook(lambda *a: round_fp8(a[2], 128)))
             yield cache
             return
-        _before(cache, "update", lambda k, v, layer: (_round_v4(k), _round_v4(v), layer))
+        _before(cache, "update", lambda k, v, layer, **_: (_round_v4(k), _round_v4(v), layer))
         for layer in cache.layers:
-            if hasattr(layer, "update_compressor_states"):
-                _before(
-                    layer,
-                    "update_compressor_states",
-                    lambda name, x: (
-                        name,
-                        round_fp8(x, 128) if name == "indexer" else _round_v4(x),
-                    ),
-                )
+            _before(layer, "update_compressor_states", lambda n, x: (n, _round_stream(x, n)))
         yield cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -20,8 +21,6 @@ from attnprep.sequences import Sequences
 from attnprep.transformers._families import FAMILIES, Attention
 from attnprep.transformers._step import Step
 from attnprep.v1 import sequences_pb2, view_pb2
-
-_PREPARE = "prepare_inputs_for_generation"
 
 
 class ServiceCache(Cache):  # type: ignore[misc]
@@ -42,6 +41,11 @@ class ServiceCache(Cache):  # type: ignore[misc]
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._columns
+
+    def advance(self, tokens: list[int], columns: int) -> None:
+        """Notes a committed step: each row's new tokens, and the batch's width."""
+        self.lengths = [length + n for length, n in zip(self.lengths, tokens, strict=True)]
+        self._columns += columns
 
     def _refuse(self, *_: object) -> None:
         raise errors.FailedPreconditionError(
@@ -114,8 +118,8 @@ class Adapter:
             own = attention.module.forward
             attention.module.forward = functools.partial(self._attention, own, index, attention)
         base.forward = functools.wraps(base.forward)(functools.partial(self._forward, base.forward))
-        if (own := getattr(model, _PREPARE, None)) is not None:
-            setattr(model, _PREPARE, functools.wraps(own)(functools.partial(self._prepare, own)))
+        if (own := getattr(model, "generate", None)) is not None:
+            model.generate = functools.wraps(own)(functools.partial(self._generate, own))
 
     def past(self, *keys: str | bytes) -> ServiceCache:
         """Returns a cache over the sequences with these keys, and creates any that are missing."""
@@ -133,7 +137,7 @@ class Adapter:
         """Restores the model. The cache and its sequences stay in the service."""
         for module in (self._base, *(layer.self_attn for layer in self._base.layers)):
             vars(module).pop("forward", None)
-        vars(self._model).pop(_PREPARE, None)
+        vars(self._model).pop("generate", None)
         self.sequences.close()
         self.runner.cache.close()
 
@@ -152,13 +156,16 @@ class Adapter:
             self.runner.layers.set_weights(index, **attention.weights())
         self._declared = _versions(self._base)
 
-    def _prepare(self, own: Any, *args: Any, **kwargs: Any) -> Any:
-        """`generate` cuts the cached part off its prompt here, so only here can that be seen."""
+    def _generate(self, own: Any, *args: Any, **kwargs: Any) -> Any:
+        """`generate` cuts the cached part off its prompt, so only here can that be seen."""
         given = {**dict(zip(inspect.signature(own).parameters, args, strict=False)), **kwargs}
-        past, new = given.get("past_key_values"), given.get("next_sequence_length")
-        if isinstance(past, ServiceCache) and given.get("is_first_iteration") and new is not None:
-            name = "input_ids" if given.get("inputs_embeds") is None else "inputs_embeds"
-            cached, mask = given[name][:, : past.get_seq_length()], given.get("attention_mask")
+        past, mask = _past_among(given), given.get("attention_mask")
+        name = "input_ids" if given.get("inputs_embeds") is None else "inputs_embeds"
+        prompt = given.get("inputs") if given.get(name) is None else given[name]
+        # With a longer mask, the prompt is only the new tokens.
+        whole = prompt is not None and (mask is None or mask.shape[1] == prompt.shape[1])
+        if past is not None and prompt is not None and whole:
+            cached = prompt[:, : past.get_seq_length()]
             for row in range(min(len(cached), len(past.ids))):
                 real = slice(None) if mask is None else mask[row, : cached.shape[1]].bool()
                 self._check_prefix(past, row, name, cached[row, real])
@@ -183,8 +190,8 @@ class Adapter:
 
     def _forward(self, own: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(inspect.signature(own).parameters, args, strict=False))
-        past = kwargs.get("past_key_values")
-        if not isinstance(past, ServiceCache):
+        past = _past_among(kwargs)
+        if past is None:
             return own(**kwargs)
         if _versions(self._base) != self._declared:
             self._declare_weights()
@@ -192,8 +199,9 @@ class Adapter:
         tokens = kwargs["inputs_embeds"] if tokens is None else tokens
         real = _real_tokens(past, tokens, kwargs)
         counts = real.sum(1).tolist()
-        # The model builds no mask when it is given one for each type of layer.
-        kwargs["attention_mask"] = dict.fromkeys(self._base.config.layer_types)
+        # The model builds no mask when it is given one for each type of layer, or of mask.
+        masks = dict.fromkeys(self._base.config.layer_types)
+        kwargs["attention_mask"] = collections.defaultdict(lambda: None, masks)
         step = self.sequences.append({i: n for i, n in zip(past.ids, counts, strict=True) if n})
         try:
             rows = [row for row, count in enumerate(counts) if count]
@@ -213,8 +221,7 @@ class Adapter:
             raise
         finally:
             self._step = None
-        past.lengths = [length + n for length, n in zip(past.lengths, counts, strict=True)]
-        past._columns += real.shape[1]
+        past.advance(counts, real.shape[1])
         return output
 
     def _record(self, past: ServiceCache, row: int, start: int, tokens: torch.Tensor) -> None:
@@ -239,10 +246,16 @@ class Adapter:
         return attention.returned(output.view_as(hidden_states))
 
 
+def _past_among(arguments: dict[str, Any]) -> ServiceCache | None:
+    """Transformers names that argument `past_key_values`, and in its newer releases `cache`."""
+    return next((it for it in arguments.values() if isinstance(it, ServiceCache)), None)
+
+
 def _versions(module: torch.nn.Module) -> list[tuple[int, int]]:
     """Changes when PyTorch replaces or overwrites a weight."""
     tensors = module.state_dict(keep_vars=True).values()
-    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
+    # PyTorch has no public name for a tensor's count of writes.
+    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]  # noqa: SLF001
 
 
 def _token_ids(tokens: torch.Tensor) -> list[int]:
