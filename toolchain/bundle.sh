@@ -44,6 +44,7 @@ if "$sdk/bin/x86_64-conda-linux-gnu-objdump" -T "$out/lib/libattnprep.so" |
   echo "libattnprep.so must load beside an engine's libstdc++ of GLIBCXX_3.4.30" >&2
   exit 1
 fi
+toolchain/notices.sh "$sdk" "$out"
 install -D -m644 client/inprocess/attnprep.h "$out/include/attnprep.h"
 install -D -m644 -t "$out/proto/attnprep/v1" proto/attnprep/v1/*.proto
 

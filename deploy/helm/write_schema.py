@@ -112,6 +112,7 @@ def text(open_api: dict[str, Schema], serve_help: str) -> str:
     return (
         '{"$schema": "http://json-schema.org/draft-07/schema#",\n'
         '"$comment": "Made by deploy/helm/write_schema.py.",\n'
-        f'"type": "object", "additionalProperties": false, "properties": {lines(values["properties"])},\n'
+        '"type": "object", "additionalProperties": false, '
+        f'"properties": {lines(values["properties"])},\n'
         f'"definitions": {lines(dict(sorted(types.items())))}}}\n'
     )
