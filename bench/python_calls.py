@@ -72,20 +72,17 @@ class Step:
 
 
 def compare_calls(step: Step, given: list[dict[str, torch.Tensor]], steps: int) -> dict[str, float]:
-    """The bare stub sends ready-made requests with no fences, and only gives its leases back.
-
-    The bare transport does the same with ready-made bytes, over the client's own way of calling.
-    """
+    """The bare stub sends ready-made requests with no fences, and only gives its leases back."""
     client, runner = step.client, step.runner
     stub = service_pb2_grpc.AttnPrepServiceStub(  # type: ignore[no-untyped-call]
         grpc.insecure_channel(client.address, _rpc.OPTIONS)
     )
     requests = []
     for layer, tensors in enumerate(given):
-        encoded = runner.layers.prepare(layer, runner.batch, **tensors).encode(client._memory)
+        encoded = runner.layers.prepare(layer, runner.batch, **tensors).encode(client.regions)
         requests.append(service_pb2.RunRequest.FromString(encoded))
-        requests[-1].connection = client._connection.hello.connection
-        requests[-1].reply = client._connection.device.reply
+        requests[-1].connection = client.connection.hello.connection
+        requests[-1].reply = client.connection.device.reply
     leases: list[int] = []
 
     def bare(layer: int) -> None:
@@ -97,15 +94,7 @@ def compare_calls(step: Step, given: list[dict[str, torch.Tensor]], steps: int) 
     def full(layer: int) -> None:
         runner.prepare(layer, **given[layer])
 
-    caller, ready_made = client._connection.run, [r.SerializeToString() for r in requests]
-
-    def transport(layer: int) -> None:
-        release = service_pb2.RunRequest(release={"ids": leases}) if leases else None
-        request = ready_made[layer] + (release.SerializeToString() if release else b"")
-        response = service_pb2.RunResponse.FromString(caller.finish(caller.start(request)))
-        leases[:] = [output.lease for output in response.outputs]
-
-    measures = (bare, full, transport)
+    measures = (bare, full)
     times: list[list[list[float]]] = [[] for _ in measures]
     for _ in range(steps):
         for measure, samples in zip(measures, times, strict=True):
@@ -113,15 +102,14 @@ def compare_calls(step: Step, given: list[dict[str, torch.Tensor]], steps: int) 
             # It comes after the bare calls, so that waiting for it waits for them.
             full(0)
             client.synchronize()
-    client._connection.release(leases)
-    bare_us, full_us, transport_us = (
+    client.connection.release(leases)
+    bare_us, full_us = (
         statistics.mean(map(statistics.median, zip(*samples, strict=True))) for samples in times
     )
     return {
         "bare_stub_us": bare_us,
         "client_us": full_us,
         "added_us": full_us - bare_us,
-        "bare_transport_us": transport_us,
     }
 
 

@@ -179,7 +179,7 @@ def test_a_dead_service_gives_errors_and_leaves_tensors_readable(device):
         result = client.run(normalize(q))["q_out"]
         client.synchronize()
         service.process.kill()
-        eventually(lambda: client._connection.ended)
+        eventually(lambda: client.connection.ended)
         with pytest.raises(attnprep.UnavailableError, match="connection has ended"):
             client.run(normalize(q))
     assert_bf16(result, rms(q))

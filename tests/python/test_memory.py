@@ -43,7 +43,7 @@ def test_a_view_keeps_its_lease(client):
 
 def test_a_lease_outlives_the_client_object(service):
     client = attnprep.Client(service.address)
-    connection = client._connection
+    connection = client.connection
     q = torch.randn(3, 2, 512).bfloat16()
     result = client.run(normalize(q))["q_out"]
     del client

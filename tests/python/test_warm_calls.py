@@ -1,4 +1,4 @@
-"""What a warm call reuses, prepares ahead or leaves for later never shows in its results."""
+"""What a warm call reuses or leaves for later never shows in its results."""
 
 import os
 import signal
@@ -8,13 +8,10 @@ import torch
 from helpers import assert_bf16, eventually, metric, normalize, only_cpu, randn, rms, v4_cache
 
 import attnprep
-from attnprep import _caller
-from attnprep._connection import DONE
 
 
 @pytest.fixture
 def untimed(service):
-    """Only a client with no timeout opens its calls ahead."""
     torch.manual_seed(0)
     with attnprep.Client(service.address) as client:
         yield client
@@ -38,24 +35,11 @@ def stop(service):
 
 
 def test_results_and_refusals_alternate(untimed):
-    assert type(untimed._connection.run) is _caller.DirectCaller, "this grpcio has changed"
     for _ in range(3):
         check_a_call(untimed)
         with pytest.raises(attnprep.InvalidArgumentError, match=r"ops\[0\]\.padded_heads"):
             untimed.run(normalize(randn(untimed, 3, 2, 512), padded_heads=1))
         check_a_call(untimed)
-
-
-def test_a_grpcio_with_other_internals_gets_a_stub(service, monkeypatch):
-    def changed(self, channel, path, handle, timeout):
-        channel._channel.segregated_call(path)
-
-    monkeypatch.setattr(_caller._Call, "__init__", changed)
-    with attnprep.Client(service.address) as client:
-        assert type(client._connection.run) is _caller.Caller
-        check_a_call(client)
-        with pytest.raises(attnprep.InvalidArgumentError, match="padded_heads"):
-            client.run(normalize(randn(client, 3, 2, 512), padded_heads=1))
 
 
 @only_cpu
@@ -94,21 +78,6 @@ def test_an_interrupted_wait_leaves_the_client_usable(own_service):
         check_a_call(client)
 
 
-def test_a_request_that_left_gets_its_fence_despite_an_interrupt(untimed, monkeypatch):
-    caller, q = untimed._connection.run, randn(untimed, 3, 2, 512)
-    target = untimed.share(torch.zeros_like(q))
-
-    def interrupted(request):
-        type(caller).start(caller, request)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(caller, "start", interrupted)
-        untimed.run(normalize(q, q_out=target))
-    eventually(lambda: untimed._connection.words[DONE] == 1)
-    assert_bf16(target, rms(q))
-
-
 def test_outputs_at_one_place_are_new_tensors(untimed):
     addresses = []
     # The service reuses a released place only some calls later.
@@ -125,7 +94,7 @@ def test_outputs_at_one_place_are_new_tensors(untimed):
     assert len(set(addresses)) < len(addresses) / 2
 
 
-def test_outputs_that_were_made_ahead_keep_their_leases(untimed, service):
+def test_outputs_at_reused_places_keep_their_leases(untimed, service):
     for _ in range(4):
         check_a_call(untimed)
     inputs = [randn(untimed, 3, 2, 512) for _ in range(6)]

@@ -6,6 +6,8 @@ PyTorch is imported only with the first name that needs it, so a scheduler can d
 import importlib
 from typing import TYPE_CHECKING
 
+from attnprep import v1
+from attnprep._rpc import request_id
 from attnprep.errors import (
     AbortedError,
     AlreadyExistsError,
@@ -23,6 +25,8 @@ from attnprep.errors import (
 from attnprep.local import LocalService
 from attnprep.prefixes import Directory
 from attnprep.sequences import AsyncSequences, Sequences
+
+__version__ = v1.RELEASE
 
 _NEED_TORCH = {
     "Batch": "layers",
@@ -82,4 +86,5 @@ __all__ = [
     "ResourceExhaustedError",
     "Sequences",
     "UnavailableError",
+    "request_id",
 ]

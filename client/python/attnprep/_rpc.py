@@ -1,8 +1,13 @@
 """Reaches any RPC of the service by the type of its request."""
 
+import contextlib
+import contextvars
+import functools
 import importlib
 import os
 import pkgutil
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -11,6 +16,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from attnprep import errors, v1
+from attnprep.v1 import service_pb2
 
 Address = str | os.PathLike[str] | None
 
@@ -18,10 +24,23 @@ OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # A socket of its own, so that a new client is not held up by an old one's reconnect backoff.
     ("grpc.use_local_subchannel_pool", 1),
+    # gRPC's own wait between attempts grows to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
     # These cost time on every call.
     ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),
 )
+# Fails the calls to a service that has been silent for 20 s. Not for a channel that holds a
+# connection, which must outlast a pause of either side.
+KEEPALIVE = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+_METADATA = contextvars.ContextVar[tuple[tuple[str, str], ...]]("attnprep", default=())
 
 _METHODS: dict[str, MethodDescriptor] = {
     method.input_type.name: method
@@ -40,10 +59,26 @@ def resolve_address(address: Address) -> str:
     return f"unix:{address}" if address.startswith("/") else address
 
 
-def path(request_type: type[Message]) -> str:
-    """Returns the name under which gRPC knows the method that takes this request."""
-    method = _METHODS[request_type.DESCRIPTOR.name]
-    return f"/{method.containing_service.full_name}/{method.name}"
+@contextlib.contextmanager
+def request_id(id: str) -> Iterator[None]:
+    """Within it, this thread's or task's calls carry an id, which the service's log shows."""
+    if not re.fullmatch("[!-~]{1,128}", id):
+        raise errors.InvalidArgumentError(
+            f"a request id has 1 to 128 visible ASCII characters, unlike {id!r}"
+        )
+    token = _METADATA.set((("x-request-id", id),))
+    try:
+        yield
+    finally:
+        _METADATA.reset(token)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in version.split(".")[:2]]
+
+
+def _serialize(request: Message | bytes) -> bytes:
+    return request if isinstance(request, bytes) else request.SerializeToString()
 
 
 class Stubs:
@@ -56,31 +91,41 @@ class Stubs:
     def __getitem__(self, request_type: type[Message]) -> Any:
         if request_type not in self._stubs:
             self._stubs[request_type] = self._make(request_type)
-        return self._stubs[request_type]
+        return functools.partial(self._stubs[request_type], metadata=_METADATA.get())
 
     def _make(self, request_type: type[Message]) -> Any:
         method = _METHODS[request_type.DESCRIPTOR.name]
         sides = (method.client_streaming, method.server_streaming)
         return getattr(self.channel, "_".join("stream" if side else "unary" for side in sides))(
-            path(request_type),
-            request_serializer=request_type.SerializeToString,
+            f"/{method.containing_service.full_name}/{method.name}",
+            request_serializer=_serialize,
             response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
-            _registered_method=True,
         )
 
-    def call(self, request: Message, timeout: float | None = None) -> Any:
-        """Makes a blocking call."""
+    def call(self, request: Message, timeout: float | None = None, encoded: bytes = b"") -> Any:
+        """Makes a blocking call. `encoded` holds more fields of the request, already as bytes."""
         try:
-            return self[type(request)](request, timeout=timeout)
+            return self[type(request)](encoded + request.SerializeToString(), timeout=timeout)
         except grpc.RpcError as error:
             raise errors.from_rpc(error) from None
 
+    def greet(self, timeout: float) -> None:
+        """Raises unless the service answers, and knows every field that this release sends."""
+        version = self.call(service_pb2.GetServerInfoRequest(), timeout).info.version
+        if _release(version) < _release(v1.RELEASE):
+            raise errors.FailedPreconditionError(
+                f"the service is {version} and this client {v1.RELEASE}; upgrade the service"
+            )
+
 
 def open_channel(
-    module: Any, address: Address, credentials: grpc.ChannelCredentials | None
+    module: Any,
+    address: Address,
+    credentials: grpc.ChannelCredentials | None = None,
+    options: Sequence[tuple[str, int]] = (),
 ) -> Stubs:
     """`module` is grpc or grpc.aio."""
-    target = resolve_address(address)
+    target, options = resolve_address(address), (*OPTIONS, *options)
     if credentials is None:
-        return Stubs(module.insecure_channel(target, OPTIONS))
-    return Stubs(module.secure_channel(target, credentials, OPTIONS))
+        return Stubs(module.insecure_channel(target, options))
+    return Stubs(module.secure_channel(target, credentials, options))

@@ -94,14 +94,14 @@ class Cache:
         """Lets go of the mapping, which ends with the last of its tensors. The cache stays."""
         self._slab = None
 
-    def _write_weight(self, name: str, values: torch.Tensor) -> None:
+    def write_weight(self, name: str, values: torch.Tensor) -> None:
         """Through the service, which refuses other values than those that made its sequences."""
         values = values.detach().to("cpu", torch.float32).contiguous()
         data = ctypes.string_at(values.data_ptr(), values.nbytes)
         if self.client.device.type == "cuda":  # Queued work may still read the old ones.
             torch.cuda.current_stream(self.client.device).synchronize()
         request = service_pb2.WriteTensorRequest(tensor=self.proto.tensors[name], data=data)
-        self.client._connection.call(request)
+        self.client.connection.call(request)
 
     def _find(self, name: str) -> view_pb2.View:
         if name not in self._views:

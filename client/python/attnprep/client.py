@@ -15,12 +15,11 @@ import torch
 from attnprep import _rpc, errors
 from attnprep._connection import DONE, FAILED, Connection
 from attnprep._encoding import as_tensor, assign
-from attnprep._memory import Memory, Pool
+from attnprep._pool import Pool
+from attnprep._regions import Regions
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
 from attnprep.v1 import cache_pb2, prefixes_pb2, service_pb2
-
-_parse = service_pb2.RunResponse.FromString
 
 
 def _without_quantization(config_json: bytes) -> bytes:
@@ -41,13 +40,14 @@ class Client:
     Args:
         address: The socket. Default: $ATTNPREP_ADDRESS, or else that of `attnprep serve`.
         name: For the service's logs.
-        timeout: Seconds that any one RPC may take. Default: no limit, which is faster.
+        timeout: Seconds that any one RPC may take. Default: no limit.
         stall_timeout: Seconds that the service waits for this client's stream before it ends the
             connection. Default: the service's --stall_timeout.
 
     Attributes:
         server: The service's description.
         device: Where its tensors are.
+        connection, regions: For `Cache`, `Plan` and `InProcess`. They may change in any release.
     """
 
     def __init__(
@@ -60,17 +60,14 @@ class Client:
     ) -> None:
         request = service_pb2.ConnectRequest(client_name=name)
         assign(request, "stall_timeout_ms", math.ceil(stall_timeout * 1000))
-        self._connection = connection = Connection(address, request, timeout)
-        self._memory = Memory(connection)
-        self._pool = Pool(self._memory)
+        self.connection = connection = Connection(address, request, timeout)
+        self.regions = Regions(connection)
+        self._pool = Pool(self.regions)
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self.address = connection.address
         self.server = connection.hello.server
         self.workspace_bytes = connection.hello.workspace.bytes
         self.device = connection.device.torch_device
-        # Part of a RunRequest, which every call reuses.
-        self._release = service_pb2.RunRequest()
-        self._released = self._release.release.ids
 
     def create_cache(
         self,
@@ -85,14 +82,15 @@ class Client:
 
         Args:
             layout: Its views, tables and weights. Otherwise it is made from a model.
-            config: The path or the contents of a Hugging Face config.json.
+            config: A Hugging Face model's folder, or the path or the contents of its config.json.
             open_existing: Opens the cache of that name, if there is one with the same layout.
             **model: Fields of ModelSpec, such as `preset`, `managed` and `budget_bytes`.
         """
         if isinstance(config, Mapping):
             model["config_json"] = json.dumps(config).encode()
         elif config is not None:
-            model["config_json"] = Path(config).read_bytes()
+            file = Path(config, "config.json") if os.path.isdir(config) else Path(config)
+            model["config_json"] = file.read_bytes()
         if len(model.get("config_json", b"")) > self.server.max_message_bytes // 2:
             model["config_json"] = _without_quantization(model["config_json"])
         if ("preset" in model) + (config is not None) > 1 or (layout is None) == (not model):
@@ -101,43 +99,41 @@ class Client:
         assign(request, "layout", layout)
         assign(request, "model", model or None)
         self.flush()
-        response = self._connection.call(request)
+        response = self.connection.call(request)
         return self._map(response.cache, response.created)
 
     def open_cache(self, name: str) -> Cache:
         """Opens a cache by name."""
-        return self._map(
-            self._connection.call(service_pb2.OpenCacheRequest(name=name)).cache, False
-        )
+        return self._map(self.connection.call(service_pb2.OpenCacheRequest(name=name)).cache, False)
 
     def _map(self, proto: cache_pb2.Cache, created: bool) -> Cache:
-        with self._connection.lock:
-            cache = Cache(self, proto, self._memory.map(proto.region), created)
+        with self.connection.lock:
+            cache = Cache(self, proto, self.regions.map(proto.region), created)
             self._caches.add(cache)
         return cache
 
     def list_caches(self) -> list[cache_pb2.CacheInfo]:
         """Lists the service's caches by name."""
-        return list(self._connection.call(service_pb2.ListCachesRequest()).caches)
+        return list(self.connection.call(service_pb2.ListCachesRequest()).caches)
 
     def delete_cache(self, name: str) -> None:
         """Frees a cache's name at once, and its memory when nobody has it open any more."""
-        self._connection.call(service_pb2.DeleteCacheRequest(name=name))
+        self.connection.call(service_pb2.DeleteCacheRequest(name=name))
         self.flush()
 
     def list_directories(self) -> list[prefixes_pb2.DirectoryInfo]:
         """Lists the directories of prefixes by their caches' names."""
-        return list(self._connection.call(prefixes_pb2.ListDirectoriesRequest()).directories)
+        return list(self.connection.call(prefixes_pb2.ListDirectoriesRequest()).directories)
 
     def clear_directory(self, cache: str) -> None:
         """Withdraws all prefixes of a cache, so that an engine's next start finds none."""
-        self._connection.call(prefixes_pb2.ClearDirectoryRequest(cache=cache))
+        self.connection.call(prefixes_pb2.ClearDirectoryRequest(cache=cache))
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """As `torch.empty`, in memory that the service owns and so can always reach."""
         sizes = torch.empty(*shape, device="meta").shape  # type: ignore[arg-type]
         blank = torch.empty(0, dtype=dtype, device=self.device)
-        with self._connection.lock:
+        with self.connection.lock:
             storage = self._pool.take(sizes.numel() * blank.itemsize, self._stream())
         return blank.set_(storage, 0, sizes, ())
 
@@ -147,8 +143,8 @@ class Client:
         if not isinstance(tensor, torch.Tensor):
             raise errors.InvalidArgumentError(f"a {type(source).__name__} is no tensor")
         try:
-            with self._connection.lock:
-                self._memory.locate(tensor)
+            with self.connection.lock:
+                self.regions.locate(tensor)
         except errors.NotExportableError:
             return self.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
         return tensor
@@ -159,38 +155,25 @@ class Client:
         Returns their outputs by field name, or with several operations as "0.slots_out" and so on.
         One that was not given is leased from the workspace for as long as any view of it lives.
         """
-        return self._run(as_list(ops))
-
-    def _run(self, ops: OpList) -> Outputs:
-        connection, memory = self._connection, self._memory
+        connection, leases, ops_list = self.connection, self.regions.leases, as_list(ops)
         with connection.lock:
             stream = self._stream()
-            request = ops.encode(memory)
-            if not request:
+            encoded = ops_list.encode(self.regions)
+            if not encoded:
                 return {}
-            if memory.unused:
-                memory.unmap_unused()
-            timeline = connection.timeline(stream)
-            request += timeline.head
-            ids, others = memory.take_dropped(stream) if memory.dropped else ([], [])
+            self.regions.unmap_unused()
+            fence = connection.signal(stream)
+            request = service_pb2.RunRequest(reply=connection.device.reply, after=[fence])
+            ids, others = leases.take_dropped(stream)
             if ids:
-                self._released[:] = ids
-                request += timeline.release + self._release.SerializeToString()
-            if others:
-                request += service_pb2.RunRequest(release={"after": others}).SerializeToString()
-
-            # What the request's bytes do not depend on is done while it travels.
+                request.release.ids.extend(ids)
+                request.release.after.extend([fence, *others])
             try:
-                call = connection.run.start(request)
-            finally:
-                fence = timeline.signal()
-            memory.restock()
-            try:
-                response = _parse(connection.run.finish(call))
-            except errors.Error as error:
+                response = connection.call(request, encoded)
+            except errors.Error:
                 if ids:  # The request may not have been read. If it was, this does no harm.
                     connection.release(ids, [fence, *others])
-                raise connection.explain(error) from None
+                raise
 
             done = response.done.value
             if connection.words[DONE] < done:
@@ -198,12 +181,13 @@ class Client:
             if connection.words[FAILED]:
                 connection.check()
             outputs = response.outputs[:]
-            return ops.collect(outputs, memory.lease(outputs, stream) if outputs else [])
+            tensors = [leases.wrap(output, stream, self.regions) for output in outputs]
+            return ops_list.collect(outputs, tensors)
 
     def _stream(self) -> int:
-        if self._connection.ended is not None:
-            self._connection.check()
-        device = self._connection.device
+        if self.connection.ended is not None:
+            self.connection.check()
+        device = self.connection.device
         stream = device.current_stream()
         if stream and device.capturing(stream):
             raise errors.FailedPreconditionError(
@@ -214,42 +198,42 @@ class Client:
 
     def record_stream(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
         """As `Tensor.record_stream`, for an output that another stream reads."""
-        with self._connection.lock:
-            self._memory.add_reader(tensor, stream.cuda_stream)
+        with self.connection.lock:
+            self.regions.leases.add_reader(tensor, stream.cuda_stream)
 
     def flush(self) -> None:
         """Gives back the leases and regions that have no tensor left. Every `run` does so too."""
-        with self._connection.lock:
+        with self.connection.lock:
             stream = self._stream()
-            self._memory.sweep()
-            self._memory.unmap_unused()
-            ids, fences = self._memory.take_dropped(stream)
+            self.regions.sweep()
+            self.regions.unmap_unused()
+            ids, fences = self.regions.leases.take_dropped(stream)
             if ids:
-                fences.append(self._connection.timeline(stream).signal())
-                self._connection.release(ids, fences)
+                fences.append(self.connection.signal(stream))
+                self.connection.release(ids, fences)
 
     def empty_cache(self) -> None:
         """Gives back the memory that `empty` keeps for reuse."""
-        with self._connection.lock:
+        with self.connection.lock:
             self._pool.clear()
             self.flush()
 
     def synchronize(self) -> None:
         """Waits for the device, and raises if the results of earlier calls cannot be trusted."""
-        self._connection.device.synchronize()
+        self.connection.device.synchronize()
         self.flush()
-        self._connection.check()
+        self.connection.check()
 
     def close(self) -> None:
         """Waits for the device and disconnects. Leased tensors stay mapped, but may be reused."""
         try:
-            if not self._connection.closed:
-                self._connection.device.synchronize()
+            if not self.connection.closed:
+                self.connection.device.synchronize()
         finally:
             for cache in list(self._caches):
                 cache.close()
             self._pool.clear()
-            self._memory.close()
+            self.regions.close()
 
     def __enter__(self) -> Client:
         return self

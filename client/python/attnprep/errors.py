@@ -80,6 +80,8 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 def from_status(number: int, message: str) -> Error:
     """Returns the exception for a gRPC status, given by its number."""
     code = _CODES[number]
+    if code == grpc.StatusCode.UNIMPLEMENTED and not message:  # gRPC's own, for an unknown RPC.
+        message = "the service is of an older release that lacks this call; upgrade the service"
     error = _BY_NUMBER.get(number, Error)(message or code.name)
     error.code = code
     return error

@@ -18,6 +18,9 @@ from attnprep.v1 import plans_pb2, service_pb2
 
 _ALIGNMENT = 256
 _ADDRESS_SPACE = 1 << 57
+# What each `TorchOp` runs, by a key that can be an operator's argument.
+_RUNS = weakref.WeakValueDictionary[str, Callable[..., Outputs]]()
+_KEYS = itertools.count()
 
 
 class _Addresses(Locator):
@@ -54,7 +57,7 @@ class InProcess:
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._connection = cache.client._connection
+        self._connection = cache.client.connection
         self._device = cache.client.device
         self._session = session = _library.Session(cache)
         self._addresses = _Addresses(cache)
@@ -108,23 +111,21 @@ class InProcess:
 
         Every output needs a tensor. Those are the keywords in `outputs`, and those ending in "out".
         """
-        return TorchOp(self, make, outputs)
+        return TorchOp(
+            lambda *numbers, **tensors: self.run(make(*numbers, **tensors)), self._order, outputs
+        )
 
 
 class TorchOp:
     """Calls `torch.ops.attnprep.run`. Keep it for as long as code that was compiled with it."""
 
-    _keys = itertools.count()
-    _by_key: weakref.WeakValueDictionary[str, TorchOp] = weakref.WeakValueDictionary()
-
     def __init__(
-        self, owner: InProcess, make: Callable[..., Op | OpList], outputs: Collection[str]
+        self, run: Callable[..., Outputs], order: torch.Tensor, outputs: Collection[str]
     ) -> None:
-        self._owner = owner
-        self._make = make
+        self._order = order
         self._outputs = tuple(outputs)
-        self._key = str(next(self._keys))
-        self._by_key[self._key] = self
+        self._key = str(next(_KEYS))
+        self._run = _RUNS[self._key] = run
 
     def __call__(self, *numbers: int, **tensors: torch.Tensor) -> Outputs:
         """Runs the operations, and returns the outputs among `tensors`."""
@@ -132,7 +133,7 @@ class TorchOp:
         inputs = {n: t for n, t in tensors.items() if n not in outputs}
         names = " ".join([self._key, *inputs, *outputs])
         torch.ops.attnprep.run(
-            self._owner._order, list(inputs.values()), list(outputs.values()), names, list(numbers)
+            self._order, list(inputs.values()), list(outputs.values()), names, list(numbers)
         )
         return outputs
 
@@ -146,8 +147,7 @@ def _run(
     numbers: list[int],
 ) -> None:
     key, *fields = names.split()
-    op = TorchOp._by_key[key]
-    made = op._owner.run(op._make(*numbers, **dict(zip(fields, inputs + outputs, strict=True))))
+    made = _RUNS[key](*numbers, **dict(zip(fields, inputs + outputs, strict=True)))
     if len(made) > len(outputs):
         raise errors.InvalidArgumentError(
             f"under torch.compile each of the outputs {', '.join(made)} needs a tensor"

@@ -149,7 +149,7 @@ class Layers:
                     f"{list(targets[name].shape)}"
                 )
         for name in targets:
-            self.cache._write_weight(f"layers.{layer}.{name}", weights[name])
+            self.cache.write_weight(f"layers.{layer}.{name}", weights[name])
 
     def batch_of(self, step: sequences_pb2.Step, decode_requests: int | None = None) -> Batch:
         """Returns the batch of a managed cache's step. `begin` fills its tensors."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ import torch
 from attnprep import _library, errors
 from attnprep._connection import Connection
 from attnprep._encoding import TORCH_DTYPES, Locator, describe
-from attnprep._memory import Memory
+from attnprep._regions import Regions
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
 from attnprep.v1 import plans_pb2, service_pb2
@@ -26,13 +28,13 @@ class SlowPlanWarning(UserWarning):
 class _Buffers(Locator):
     """Keeps the tensors that it has located."""
 
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
         self.tensors: list[torch.Tensor] = []
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
         try:
-            place = self._memory.locate(tensor)
+            place = self._regions.locate(tensor)
         except errors.NotExportableError as error:
             # A call would send a small one along, but a plan would never see it change.
             raise errors.InvalidArgumentError(str(error)) from None
@@ -47,9 +49,8 @@ class Stage:
         outputs: Named as by `Client.run`. Every step writes them anew.
     """
 
-    def __init__(self, plan: Plan, index: int | None, outputs: Outputs) -> None:
-        self._plan = plan
-        self._index = index
+    def __init__(self, call: Callable[[str], None], outputs: Outputs) -> None:
+        self._call = call
         self.outputs = outputs
 
     def signal(self) -> None:
@@ -65,9 +66,7 @@ class Stage:
         return self._enqueue("attnprep_plan_run")
 
     def _enqueue(self, function: str) -> Outputs:
-        if self._index is not None:
-            stream = self._plan._connection.device.current_stream()
-            getattr(_library.load(), function)(self._plan._built(), self._index, stream)
+        self._call(function)
         return self.outputs
 
 
@@ -85,13 +84,13 @@ class Plan:
 
     def __init__(self, cache: Cache, *, in_process: bool = False, timeout: float = 0) -> None:
         self._client = cache.client
-        self._connection = cache.client._connection
-        self._memory = cache.client._memory
+        self._connection = cache.client.connection
+        self._regions = cache.client.regions
         self._session = _library.Session(cache)
         self._request = plans_pb2.CreatePlanRequest(
             in_process=in_process, timeout_ms=math.ceil(timeout * 1000)
         )
-        self._buffers = _Buffers(self._memory)
+        self._buffers = _Buffers(self._regions)
         self._handle: ctypes.c_void_p | None = None
         self._planned = plans_pb2.Plan()
         self._remote = False
@@ -108,9 +107,9 @@ class Plan:
         with self._connection.lock:
             request = service_pb2.RunRequest.FromString(ops_list.encode(self._buffers))
             if not request.ops:
-                return Stage(self, None, {})
+                return Stage(lambda _: None, {})
             stage = plans_pb2.Stage(ops=request.ops, in_process=in_process)
-            outputs = _library.Program(self._session, stage, self._memory.regions()).outputs
+            outputs = _library.Program(self._session, stage, self._regions.spans()).outputs
             made = []
             for output in outputs:
                 dtype = TORCH_DTYPES[output.tensor.dtype]
@@ -119,7 +118,8 @@ class Plan:
                 fields = getattr(op, str(op.WhichOneof("kind")))
                 describe(getattr(fields, output.ref.name), made[-1], self._buffers)
         self._request.stages.append(stage)
-        return Stage(self, len(self._request.stages) - 1, ops_list.collect(outputs, made))
+        call = functools.partial(self._enqueue, len(self._request.stages) - 1)
+        return Stage(call, ops_list.collect(outputs, made))
 
     def build(self) -> None:
         """Has the service check the stages. Call it before any capture."""
@@ -128,7 +128,7 @@ class Plan:
         self._planned = planned = self._connection.call(self._request).plan
         self._remote = not all(stage.in_process for stage in planned.stages)
         handle = ctypes.c_void_p()
-        workspace = self._memory.workspace
+        workspace = self._regions.leases.workspace
         held = (workspace, self._buffers.tensors)
         self._finalizer = weakref.finalize(
             self, _destroy, self._connection, self._session, handle, planned.id, held
@@ -140,7 +140,7 @@ class Plan:
                 *_library.sized(self._request.SerializeToString()),
                 *_library.sized(planned.SerializeToString()),
                 _library.table([(0, workspace.data_ptr(), workspace.nbytes())])[0],
-                *_library.table(self._memory.regions()),
+                *_library.table(self._regions.spans()),
                 ctypes.byref(handle),
             )
         self._handle = handle
@@ -170,6 +170,10 @@ class Plan:
         if self._finalizer is not None:
             self._finalizer()
         self._buffers.tensors.clear()
+
+    def _enqueue(self, stage: int, function: str) -> None:
+        stream = self._connection.device.current_stream()
+        getattr(self._session.library, function)(self._built(), stage, stream)
 
     def _built(self) -> ctypes.c_void_p:
         if self._handle is None:

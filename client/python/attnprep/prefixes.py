@@ -58,10 +58,10 @@ class Directory:
         address: _rpc.Address = None,
         name: str = "python",
     ) -> None:
-        self._stubs = stubs = _rpc.open_channel(grpc, address, None)
+        self._stubs = stubs = _rpc.open_channel(grpc, address)
         with contextlib.ExitStack() as undo:
             undo.callback(stubs.channel.close)
-            stubs.call(service_pb2.GetServerInfoRequest(), _TIMEOUT)  # A stream has no deadline.
+            stubs.greet(_TIMEOUT)  # A stream has no deadline.
             connect = service_pb2.ConnectRequest(client_name=name)
             self._stream = stubs[type(connect)](connect)
             try:

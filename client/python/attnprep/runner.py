@@ -29,7 +29,7 @@ class ModelRunner:
         self._batch: Batch | None = None
         self._in_process = in_process
         if not in_process:
-            self._run: Callable[[OpList], Outputs] = cache.client._run
+            self._run: Callable[[OpList], Outputs] = cache.client.run
             return
         executor = InProcess(cache)
         self._run = executor.run
@@ -72,13 +72,13 @@ class ModelRunner:
         """As `Layers.prepare`."""
         if self._in_process and torch.compiler.is_compiling():
             return self._prepare_op(layer, **given)
-        return self._run(self.layers._fill(layer, "prepare", self.batch._all, given))
+        return self._run(self.layers.prepare(layer, self.batch, **given))
 
     def decode(self, layer: int, /, **given: Any) -> Outputs:
         """As `Layers.decode`."""
         if self._in_process and torch.compiler.is_compiling():
             return self._decode_op(layer, **given)
-        return self._run(self.layers._fill(layer, "decode", self.batch._decoding, given))
+        return self._run(self.layers.decode(layer, self.batch, **given))
 
     def chunks(self, layer: int, max_bytes: int | None = None) -> list[Chunk]:
         """As `Layers.chunks`. By default a chunk takes up to a quarter of the workspace."""

@@ -35,8 +35,9 @@ class _exchange(Generic[P, T]):
     def __get__(self, owner: Any, kind: type) -> Any:
         if owner is None:
             return self._body
+        drive = owner._drive  # noqa: SLF001 - It makes a method of that very class.
         return functools.wraps(self._body)(
-            lambda *args, **kwargs: owner._drive(self._typed(self._body(owner, *args, **kwargs)))
+            lambda *args, **kwargs: drive(self._typed(self._body(owner, *args, **kwargs)))
         )
 
     def _typed(self, exchange: _Exchange[T]) -> _Exchange[T]:
@@ -63,11 +64,21 @@ class _Sequences:
         address: _rpc.Address = None,
         *,
         credentials: grpc.ChannelCredentials | None = None,
+        timeout: float | None = None,
     ) -> None:
-        """`cache` is the name of a managed cache; `address` defaults as in `attnprep serve`."""
+        """`cache` is the name of a managed cache; `address` defaults as in `attnprep serve`.
+
+        `timeout` is the seconds that a call may take beyond its own wait, except `save` and `load`.
+        With or without it, a call fails once the service has been silent for 20 seconds.
+        """
         self.cache = cache
-        self._stubs = _rpc.open_channel(self._grpc, address, credentials)
+        self._stubs = _rpc.open_channel(self._grpc, address, credentials, _rpc.KEEPALIVE)
+        self._timeout = timeout
         self._next_step = 0
+
+    def _timeout_of(self, request: Message) -> float | None:
+        own_wait = getattr(request, "timeout_ms", 0) / 1000
+        return None if self._timeout is None else self._timeout + own_wait
 
     @_exchange
     def call(self, request: Message) -> _Exchange[Any]:
@@ -244,7 +255,8 @@ class Sequences(_Sequences):
         response = None
         try:
             while True:
-                response = self._stubs.call(exchange.send(response))
+                request = exchange.send(response)
+                response = self._stubs.call(request, self._timeout_of(request))
         except StopIteration as end:
             result: T = end.value
             return result
@@ -289,7 +301,9 @@ class AsyncSequences(_Sequences):
         try:
             while True:
                 request = exchange.send(response)
-                response = await self._stubs[type(request)](request)
+                response = await self._stubs[type(request)](
+                    request, timeout=self._timeout_of(request)
+                )
         except StopIteration as end:
             result: T = end.value
             return result
