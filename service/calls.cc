@@ -7,7 +7,6 @@
 #include "absl/strings/str_format.h"
 #include "runtime/text.h"
 #include "service/binder.h"
-#include "service/sequences/sequence_store.h"
 
 namespace attnprep::service {
 namespace {
@@ -136,8 +135,8 @@ absl::Status Run(Core& core, const v1::RunRequest& request, v1::RunResponse& res
   return absl::OkStatus();
 }
 
-absl::Status WriteTensor(Core& core, SequenceStore& sequences,
-                         const v1::WriteTensorRequest& request, CallerCheck check) {
+absl::Status WriteTensor(Core& core, const v1::WriteTensorRequest& request, WriteCheck allow,
+                         CallerCheck check) {
   ABSL_ASSIGN_OR_RETURN(const auto connection, core.connections().Find(request.connection()));
   Binder binder(core, *connection);
   const auto to = binder.DenseSpan(request.tensor());
@@ -146,7 +145,7 @@ absl::Status WriteTensor(Core& core, SequenceStore& sequences,
     return absl::InvalidArgumentError(absl::StrFormat("data has %d bytes, but the tensor has %d",
                                                       request.data().size(), to->size()));
   }
-  ABSL_RETURN_IF_ERROR(sequences.CheckWrite(*to, request.data()));
+  ABSL_RETURN_IF_ERROR(allow(*to, request.data()));
   ABSL_ASSIGN_OR_RETURN(const auto staged, core.Take(core.staging(), to->size()));
   std::ranges::copy(std::as_bytes(std::span(request.data())), staged->bytes().data());
   Holds holds = binder.TakeHolds();

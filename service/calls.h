@@ -8,15 +8,17 @@
 
 namespace attnprep::service {
 
-class SequenceStore;
+// May refuse to have `data` written to that device memory.
+using WriteCheck =
+    absl::FunctionRef<absl::Status(std::span<const std::byte> to, std::string_view data)>;
 
 absl::Status Release(Connection& connection, const v1::Release& release);
 
 absl::Status Run(Core& core, const v1::RunRequest& request, v1::RunResponse& response,
                  CallerCheck check);
 
-absl::Status WriteTensor(Core& core, SequenceStore& sequences,
-                         const v1::WriteTensorRequest& request, CallerCheck check);
+absl::Status WriteTensor(Core& core, const v1::WriteTensorRequest& request, WriteCheck allow,
+                         CallerCheck check);
 
 absl::Status ReadTensor(Core& core, const v1::ReadTensorRequest& request,
                         v1::ReadTensorResponse& response, CallerCheck check);

@@ -217,8 +217,9 @@ class AttnPrepService final
   grpc::Status WriteTensor(ServerContext* context, const v1::WriteTensorRequest* request,
                            v1::WriteTensorResponse*) override {
     return Handle(core_, "WriteTensor", *context, [&] {
-      return service::WriteTensor(core_, sequences_, *request,
-                                  [&] { return CheckCaller(*context); });
+      return service::WriteTensor(
+          core_, *request, [&](auto to, auto data) { return sequences_.CheckWrite(to, data); },
+          [&] { return CheckCaller(*context); });
     });
   }
 

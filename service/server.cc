@@ -23,7 +23,7 @@
 #include "service/plan_handlers.h"
 #include "service/prefixes/handlers.h"
 #include "service/sequences/handlers.h"
-#include "service/sequences/sequence_store.h"
+#include "service/sequences/status.h"
 #include "service/transfer/snapshot_dir.h"
 
 namespace attnprep::service {
@@ -80,8 +80,10 @@ absl::Status Server::Init() {
     return absl::OkStatus();
   }));
   ABSL_ASSIGN_OR_RETURN(sequences_, SequenceStore::Create(*core_));
+  ABSL_ASSIGN_OR_RETURN(transfers_, TransferStore::Create(*core_, *sequences_));
+  ExportStatusGauges(*core_, *sequences_);
   services_.push_back(NewAttnPrepService(*core_, *sequences_));
-  services_.push_back(NewSequenceService(*core_, *sequences_));
+  services_.push_back(NewSequenceService(*core_, *transfers_));
   services_.push_back(NewPrefixService(*core_));
   ABSL_ASSIGN_OR_RETURN(services_.emplace_back(), NewPlanService(*core_));
   ABSL_RETURN_IF_ERROR(ServeMetrics());
@@ -97,11 +99,11 @@ absl::Status Server::Init() {
   }
   if (snapshots_ != nullptr) {
     ABSL_RETURN_IF_ERROR(
-        snapshots_->Load(*core_, *sequences_, [&] { return CheckStop(absl::ZeroDuration()); }));
+        snapshots_->Load(*core_, *transfers_, [&] { return CheckStop(absl::ZeroDuration()); }));
   }
   // The kernels are loaded already. This sets up each cache's step buffers, which its first call
   // would otherwise do.
-  ABSL_RETURN_IF_ERROR(sequences_->Report().status());
+  ABSL_RETURN_IF_ERROR(ReportStatus(*core_, *sequences_).status());
   ABSL_RETURN_IF_ERROR(core_->device().Check());
   ABSL_RETURN_IF_ERROR(ServeRpcs());
   if (snapshots_ != nullptr) snapshots_->MarkInUse();
@@ -178,7 +180,7 @@ absl::Status Server::Stop(absl::Duration drain_timeout) {
   core_->scheduler().CheckDevice();
   ABSL_RETURN_IF_ERROR(core_->scheduler().health());
   if (snapshots_ == nullptr) return absl::OkStatus();
-  return Prefixed("the snapshot was not saved: ", snapshots_->Save(*core_, *sequences_));
+  return Prefixed("the snapshot was not saved: ", snapshots_->Save(*core_, *transfers_));
 }
 
 void Server::Drain(absl::Time deadline) {
@@ -193,7 +195,7 @@ void Server::Drain(absl::Time deadline) {
     }
   };
   await(Admission::Phase::kFinishingSteps, "the uncommitted steps", [&] {
-    const absl::StatusOr<v1::GetStatusResponse> status = sequences_->Report();
+    const absl::StatusOr<v1::GetStatusResponse> status = ReportStatus(*core_, *sequences_);
     // Without a connection there is no engine to finish them.
     return !status.ok() || status->connections().empty() ||
            std::ranges::none_of(status->caches(), &v1::CacheStatus::uncommitted_steps);

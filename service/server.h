@@ -36,6 +36,7 @@ class Core;
 class Listeners;
 class SequenceStore;
 class SnapshotDir;
+class TransferStore;
 
 // A running service: gRPC with health and reflection, and /metrics. Not thread-safe.
 class Server {
@@ -83,6 +84,7 @@ class Server {
   std::unique_ptr<SnapshotDir> snapshots_;  // Null without --snapshot_dir.
   std::unique_ptr<Core> core_;
   std::unique_ptr<SequenceStore> sequences_;
+  std::unique_ptr<TransferStore> transfers_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
   prometheus::Gauge* ready_ = nullptr;
   std::shared_ptr<prometheus::Collectable> metrics_;

@@ -12,6 +12,7 @@
 #include "service/binder.h"
 #include "service/rpc.h"
 #include "service/sequences/sequence_store.h"
+#include "service/sequences/status.h"
 #include "service/sequences/transfer.h"
 
 namespace attnprep::service {
@@ -23,7 +24,8 @@ constexpr int kListed = 1000;
 
 class SequenceHandlers final : public v1::SequenceService::Service {
  public:
-  SequenceHandlers(Core& core, SequenceStore& store) : core_(core), store_(store) {}
+  SequenceHandlers(Core& core, TransferStore& transfers)
+      : core_(core), store_(transfers.sequences()), transfers_(transfers) {}
 
   grpc::Status CreateSequence(ServerContext* context, const v1::CreateSequenceRequest* request,
                               v1::CreateSequenceResponse* response) override {
@@ -149,7 +151,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
   grpc::Status Export(ServerContext* context, const v1::ExportRequest* request,
                       grpc::ServerWriter<v1::ExportResponse>* writer) override {
     return Handle(core_, "Export", *context, [&]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const auto exporter, Exporter::Open(store_, request->source()));
+      ABSL_ASSIGN_OR_RETURN(const auto exporter, Exporter::Open(transfers_, request->source()));
       v1::ExportResponse response;
       return exporter->Stream([&](std::string_view piece) {
         response.set_data(piece);
@@ -161,7 +163,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
   grpc::Status ExportTo(ServerContext* context, const v1::ExportToRequest* request,
                         v1::ExportToResponse* response) override {
     return Handle(core_, "ExportTo", *context, [&]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const auto exporter, Exporter::Open(store_, request->source()));
+      ABSL_ASSIGN_OR_RETURN(const auto exporter, Exporter::Open(transfers_, request->source()));
       response->set_bytes(exporter->bytes());
       if (!request->has_target()) return absl::OkStatus();
       return WithBytes(request->connection(), request->target(), "target.",
@@ -176,7 +178,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
       if (!reader->Read(&request) || !request.has_target()) {
         return absl::InvalidArgumentError("target is missing from the first message");
       }
-      ABSL_ASSIGN_OR_RETURN(const auto importer, Importer::Open(store_, request.target()));
+      ABSL_ASSIGN_OR_RETURN(const auto importer, Importer::Open(transfers_, request.target()));
       do {
         ABSL_RETURN_IF_ERROR(importer->Write(request.data()));
       } while (reader->Read(&request));
@@ -188,7 +190,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
   grpc::Status ImportFrom(ServerContext* context, const v1::ImportFromRequest* request,
                           v1::ImportFromResponse* response) override {
     return Handle(core_, "ImportFrom", *context, [&]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const auto importer, Importer::Open(store_, request->target()));
+      ABSL_ASSIGN_OR_RETURN(const auto importer, Importer::Open(transfers_, request->target()));
       ABSL_RETURN_IF_ERROR(
           WithBytes(request->connection(), request->source(), "source.",
                     [&](std::span<std::byte> source) { return importer->ReadFrom(source); }));
@@ -204,7 +206,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
     return OnCache("CopyPages", *context, request->cache(),
                    [&](const Opened& opened) -> absl::Status {
                      ABSL_ASSIGN_OR_RETURN(const PagePlan plan, PlanCopy(*opened.cache, *request));
-                     return store_.mover().Copy(plan);
+                     return transfers_.mover().Copy(plan);
                    });
   }
 
@@ -225,11 +227,12 @@ class SequenceHandlers final : public v1::SequenceService::Service {
                    [&](const Opened& opened) -> absl::Status {
                      ABSL_RETURN_IF_ERROR(Arrivals::CheckName(request->transfer()));
                      if (request->failed()) {
-                       opened.state->arrivals.Fail(request->transfer(), Arrivals::kExternal,
-                                                   absl::AbortedError("its sender gave up"));
+                       transfers_.ProgressOf(opened.cache)
+                           .Fail(request->transfer(), Arrivals::kExternal,
+                                 absl::AbortedError("its sender gave up"));
                      } else {
-                       opened.state->arrivals.Signal(request->transfer(), Arrivals::kExternal,
-                                                     request->layer());
+                       transfers_.ProgressOf(opened.cache)
+                           .Signal(request->transfer(), Arrivals::kExternal, request->layer());
                      }
                      return absl::OkStatus();
                    });
@@ -245,15 +248,16 @@ class SequenceHandlers final : public v1::SequenceService::Service {
             return opened.managed()->WithTable(
                 [&](SequenceTable& table) { return table.Contains(id); });
           };
-          return opened.state->arrivals.Wait(request->transfer(), request->layer(), timeout, exists,
-                                             [&] { return CheckCaller(*context); });
+          return transfers_.ProgressOf(opened.cache)
+              .Wait(request->transfer(), request->layer(), timeout, exists,
+                    [&] { return CheckCaller(*context); });
         });
   }
 
   grpc::Status GetStatus(ServerContext* context, const v1::GetStatusRequest*,
                          v1::GetStatusResponse* response) override {
     return Handle(core_, "GetStatus", *context, [&]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(*response, store_.Report());
+      ABSL_ASSIGN_OR_RETURN(*response, ReportStatus(core_, store_));
       return absl::OkStatus();
     });
   }
@@ -316,12 +320,13 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   Core& core_;
   SequenceStore& store_;
+  TransferStore& transfers_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewSequenceService(Core& core, SequenceStore& store) {
-  return std::make_unique<SequenceHandlers>(core, store);
+std::unique_ptr<grpc::Service> NewSequenceService(Core& core, TransferStore& transfers) {
+  return std::make_unique<SequenceHandlers>(core, transfers);
 }
 
 }  // namespace attnprep::service

@@ -10,10 +10,10 @@ class Service;
 namespace attnprep::service {
 
 class Core;
-class SequenceStore;
+class TransferStore;
 
 // Implements SequenceService. The references must outlive it.
-std::unique_ptr<grpc::Service> NewSequenceService(Core& core, SequenceStore& store);
+std::unique_ptr<grpc::Service> NewSequenceService(Core& core, TransferStore& transfers);
 
 }  // namespace attnprep::service
 

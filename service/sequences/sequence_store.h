@@ -1,4 +1,4 @@
-// All that a service knows about sequences and transfers, without gRPC.
+// The sequences of each cache, and the weights that made them.
 #ifndef ATTNPREP_SERVICE_SEQUENCES_SEQUENCE_STORE_H_
 #define ATTNPREP_SERVICE_SEQUENCES_SEQUENCE_STORE_H_
 
@@ -13,22 +13,18 @@
 #include "absl/synchronization/mutex.h"
 #include "attnprep/v1/sequences.pb.h"
 #include "service/core.h"
-#include "service/sequences/arrivals.h"
 #include "service/sequences/managed_cache.h"
-#include "service/sequences/page_mover.h"
 #include "service/sequences/weights_record.h"
 
 namespace attnprep::service {
 
-// Thread-safe. A core has one, which must not outlive it, nor be outlived by scrapes of its
-// metrics.
+// Thread-safe. A core has one, which must not outlive it.
 class SequenceStore {
  public:
   struct State {
     State(const Cache& cache, runtime::Stream& stream);
 
     std::unique_ptr<ManagedCache> managed;  // Null unless the cache is managed.
-    Arrivals arrivals;
     WeightsRecord weights;
   };
   // Keeps sequences elsewhere, and must not bring back a key that has come to mean other tokens.
@@ -48,17 +44,12 @@ class SequenceStore {
 
     ManagedCache* managed() const { return state->managed.get(); }
   };
-  struct TransferCounters {
-    prometheus::Counter& exported;
-    prometheus::Counter& imported;
-  };
-
   static absl::StatusOr<std::unique_ptr<SequenceStore>> Create(Core& core);
 
+  absl::StatusOr<Handle> Open(std::shared_ptr<Cache> cache);
   absl::StatusOr<Handle> Open(const std::string& cache);
   // FAILED_PRECONDITION unless the cache is managed.
   absl::StatusOr<Handle> OpenManaged(const std::string& cache);
-  absl::StatusOr<v1::GetStatusResponse> Report();
 
   // As DeleteCache.
   absl::Status Delete(const std::string& cache);
@@ -74,19 +65,13 @@ class SequenceStore {
 
   // For small copies. It never waits for a client.
   runtime::Stream& stream() { return *stream_; }
-  PageMover& mover() { return *mover_; }
-  const TransferCounters& transferred() const { return transferred_; }
 
  private:
   explicit SequenceStore(Core& core);
-  absl::StatusOr<Handle> Open(std::shared_ptr<Cache> cache);
-  void ExportGauges();
 
   Core& core_;
   const StepCounters steps_;
-  const TransferCounters transferred_;
   std::unique_ptr<runtime::Stream> stream_;  // Writes steps, and reads their outcomes.
-  std::unique_ptr<PageMover> mover_;
   Copies* copies_ = nullptr;
   absl::Mutex mutex_;
   // Made on first use, and dropped some time after their caches.

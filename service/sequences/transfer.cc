@@ -32,14 +32,14 @@ absl::Status CheckFits(v1::ExportHeader exported, const PagePlan& plan) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
+absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(TransferStore& store,
                                                          const v1::ExportSource& source) {
   if ((source.sequence() == 0) == source.pages().empty()) {
     return absl::InvalidArgumentError("source must have either a sequence or pages");
   }
-  ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, source.sequence() != 0
-                                                                ? store.OpenManaged(source.cache())
-                                                                : store.Open(source.cache()));
+  ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle,
+                        source.sequence() != 0 ? store.sequences().OpenManaged(source.cache())
+                                               : store.sequences().Open(source.cache()));
   std::unique_ptr<Exporter> exporter(new Exporter(store, handle));
   ABSL_ASSIGN_OR_RETURN(v1::WeightsIdentity weights, handle.state->weights.Identity());
   PagePlan& plan = exporter->plan_;
@@ -58,7 +58,7 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
   return exporter;
 }
 
-absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
+absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(TransferStore& store,
                                                          const SequenceStore::Handle& handle,
                                                          const SequenceTable::Held& pages) {
   std::unique_ptr<Exporter> exporter(new Exporter(store, handle));
@@ -68,7 +68,8 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(SequenceStore& store,
 }
 
 absl::Status Exporter::CompleteHeader() {
-  ABSL_ASSIGN_OR_RETURN(const KvScales scales, ReadKvScales(*handle_.cache, store_.stream()));
+  ABSL_ASSIGN_OR_RETURN(const KvScales scales,
+                        ReadKvScales(*handle_.cache, store_.sequences().stream()));
   PutKvScales(scales, plan_.header);
   plan_.header.mutable_checksums()->resize(static_cast<int>(plan_.layers.size()), 0);
   return absl::OkStatus();
@@ -99,7 +100,7 @@ absl::Status Exporter::WriteTo(std::span<std::byte> target) {
   ABSL_ASSIGN_OR_RETURN(const std::string prologue,
                         Pack(target.data() + total - plan_.vectors() * kVectorBytes));
   ABSL_RETURN_IF_ERROR(store_.mover().CopyBytes(target.data(), prologue.data(), prologue.size()));
-  store_.transferred().exported.Increment(static_cast<double>(total));
+  store_.exported_bytes.Increment(static_cast<double>(total));
   return absl::OkStatus();
 }
 
@@ -117,23 +118,24 @@ absl::Status Exporter::Stream(absl::FunctionRef<absl::Status(std::string_view)> 
         store_.mover().Pack(plan_, at, end, reinterpret_cast<std::byte*>(piece.data()), unused));
     ABSL_RETURN_IF_ERROR(sink(piece));
   }
-  store_.transferred().exported.Increment(static_cast<double>(bytes()));
+  store_.exported_bytes.Increment(static_cast<double>(bytes()));
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(SequenceStore& store,
+absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(TransferStore& store,
                                                          const v1::ImportTarget& target) {
-  ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, store.Open(target.cache()));
+  ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, store.sequences().Open(target.cache()));
   std::unique_ptr<Importer> importer(new Importer(store, handle, target));
   if (target.transfer().empty()) return importer;
   ABSL_RETURN_IF_ERROR(Prefixed("target.", Arrivals::CheckName(target.transfer())));
   std::string pages;
   for (const v1::Pages& list : target.pages()) pages += list.SerializeAsString();
-  ABSL_ASSIGN_OR_RETURN(importer->sender_, handle.state->arrivals.Join(target.transfer(), pages));
+  ABSL_ASSIGN_OR_RETURN(importer->sender_,
+                        store.ProgressOf(handle.cache).Join(target.transfer(), pages));
   return importer;
 }
 
-absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(SequenceStore& store,
+absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(TransferStore& store,
                                                          const SequenceStore::Handle& handle,
                                                          const SequenceTable::Held& pages) {
   std::unique_ptr<Importer> importer(new Importer(store, handle, {}));
@@ -153,7 +155,7 @@ Importer::~Importer() {
   }
   // Last, so that a new attempt which this sets off finds the key free and keeps its pages.
   if (sender_ == 0) return;
-  Arrivals& arrivals = handle_.state->arrivals;
+  Arrivals& arrivals = store_.ProgressOf(handle_.cache);
   const absl::Status why = status_.ok() ? absl::CancelledError("it was cancelled") : status_;
   if (absl::IsAlreadyExists(why)) {
     arrivals.Leave(target_.transfer(), sender_, why);
@@ -163,7 +165,7 @@ Importer::~Importer() {
 }
 
 void Importer::Signal(uint32_t layer) {
-  if (sender_ != 0) handle_.state->arrivals.Signal(target_.transfer(), sender_, layer);
+  if (sender_ != 0) store_.ProgressOf(handle_.cache).Signal(target_.transfer(), sender_, layer);
   if (layer == Arrivals::kAllLayers) sender_ = 0;
 }
 
@@ -180,7 +182,8 @@ absl::Status Importer::CheckScales(const KvScales& scales) {
     return !table.HasTokens() && !table.HasUncommittedSteps();
   };
   if (handle_.managed() != nullptr && handle_.managed()->WithTable(unused)) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(const KvScales own, ReadKvScales(*handle_.cache, store_.stream()));
+  ABSL_ASSIGN_OR_RETURN(const KvScales own,
+                        ReadKvScales(*handle_.cache, store_.sequences().stream()));
   return CheckKvScales(scales, own);
 }
 
@@ -213,13 +216,13 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::Weights
         return table.Adopt(sequence, /*appendable=*/!target_.transfer().empty(), *outline);
       }));
   result_.set_sequence(id);
-  if (sender_ != 0) handle_.state->arrivals.Identify(target_.transfer(), sender_, id);
+  if (sender_ != 0) store_.ProgressOf(handle_.cache).Identify(target_.transfer(), sender_, id);
   if (repeated_) {
     Signal(Arrivals::kAllLayers);
     return absl::OkStatus();
   }
   held_ = *std::move(outline);
-  store_.KeyChanged(target_.cache(), sequence.key());
+  store_.sequences().KeyChanged(target_.cache(), sequence.key());
   ABSL_ASSIGN_OR_RETURN(plan_, PlanSequence(*handle_.cache, held_));
   return absl::OkStatus();
 }
@@ -247,7 +250,7 @@ absl::Status Importer::Begin(std::string_view prologue) {
     return absl::DataLossError(absl::StrCat("the export is damaged: it has ", expected_.size(),
                                             " checksums for ", plan_.layers.size(), " layers"));
   }
-  ABSL_RETURN_IF_ERROR(WriteKvScales(*handle_.cache, store_.stream(), scales));
+  ABSL_RETURN_IF_ERROR(WriteKvScales(*handle_.cache, store_.sequences().stream(), scales));
   checksums_.resize(expected_.size());
   prologue_bytes_ = prologue.size();
   return absl::OkStatus();
@@ -338,7 +341,7 @@ absl::StatusOr<v1::ImportResponse> Importer::Finish() {
   }
   Signal(Arrivals::kAllLayers);
   finished_ = true;
-  store_.transferred().imported.Increment(static_cast<double>(bytes));
+  store_.imported_bytes.Increment(static_cast<double>(bytes));
   return result_;
 }
 

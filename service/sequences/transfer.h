@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "attnprep/v1/transfer.pb.h"
 #include "service/sequences/page_plan.h"
-#include "service/sequences/sequence_store.h"
+#include "service/sequences/transfer_store.h"
 #include "service/transfer/kv_scales.h"
 
 namespace attnprep::service {
@@ -23,10 +23,10 @@ namespace attnprep::service {
 // Not thread-safe.
 class Exporter {
  public:
-  static absl::StatusOr<std::unique_ptr<Exporter>> Open(SequenceStore& store,
+  static absl::StatusOr<std::unique_ptr<Exporter>> Open(TransferStore& store,
                                                         const v1::ExportSource& source);
   // Of a managed cache's `pages`, which the caller keeps from changing.
-  static absl::StatusOr<std::unique_ptr<Exporter>> Open(SequenceStore& store,
+  static absl::StatusOr<std::unique_ptr<Exporter>> Open(TransferStore& store,
                                                         const SequenceStore::Handle& handle,
                                                         const SequenceTable::Held& pages);
   ~Exporter();
@@ -38,14 +38,14 @@ class Exporter {
   absl::Status Stream(absl::FunctionRef<absl::Status(std::string_view)> sink);
 
  private:
-  Exporter(SequenceStore& store, SequenceStore::Handle handle)
+  Exporter(TransferStore& store, SequenceStore::Handle handle)
       : store_(store), handle_(std::move(handle)) {}
   // Adds the scales, and room for the checksums.
   absl::Status CompleteHeader();
   // Packs the whole payload into `to`, if that is not null, and returns the prologue.
   absl::StatusOr<std::string> Pack(std::byte* to);
 
-  SequenceStore& store_;
+  TransferStore& store_;
   const SequenceStore::Handle handle_;
   SequenceTable::Held held_;
   PagePlan plan_;
@@ -55,10 +55,10 @@ class Exporter {
 // has succeeded, it leaves nothing behind. After an error it only returns that. Not thread-safe.
 class Importer {
  public:
-  static absl::StatusOr<std::unique_ptr<Importer>> Open(SequenceStore& store,
+  static absl::StatusOr<std::unique_ptr<Importer>> Open(TransferStore& store,
                                                         const v1::ImportTarget& target);
   // Into a managed cache's `pages`, which the caller holds. It makes no sequence.
-  static absl::StatusOr<std::unique_ptr<Importer>> Open(SequenceStore& store,
+  static absl::StatusOr<std::unique_ptr<Importer>> Open(TransferStore& store,
                                                         const SequenceStore::Handle& handle,
                                                         const SequenceTable::Held& pages);
   ~Importer();
@@ -70,7 +70,7 @@ class Importer {
   absl::StatusOr<v1::ImportResponse> Finish();
 
  private:
-  Importer(SequenceStore& store, SequenceStore::Handle handle, v1::ImportTarget target)
+  Importer(TransferStore& store, SequenceStore::Handle handle, v1::ImportTarget target)
       : store_(store), handle_(std::move(handle)), target_(std::move(target)) {}
   absl::Status Consume();
   absl::Status Read(std::span<const std::byte> source);
@@ -85,7 +85,7 @@ class Importer {
   absl::Status Advance(uint64_t end, const std::byte* from);
   absl::Status Truncated(uint64_t bytes) const;
 
-  SequenceStore& store_;
+  TransferStore& store_;
   const SequenceStore::Handle handle_;
   const v1::ImportTarget target_;
   bool planned_ = false;  // The caller gave the pages, so plan_ is there from the start.

@@ -80,7 +80,7 @@ std::vector<SnapshotDir::SavedCache> SnapshotDir::CachesBesides(
   return caches;
 }
 
-absl::Status SnapshotDir::Load(Core& core, SequenceStore& store,
+absl::Status SnapshotDir::Load(Core& core, TransferStore& store,
                                absl::FunctionRef<absl::Status()> check) {
   size_t all_loaded = 0;
   size_t all_left = 0;
@@ -116,7 +116,7 @@ absl::Status SnapshotDir::Load(Core& core, SequenceStore& store,
   report("snapshot_skipped_sequences", "Saved sequences that it could not load.", all_left);
   report("snapshots_skipped", "Snapshots of which it could load nothing.",
          snapshots_.size() - loaded_.size());
-  store.set_copies(this);
+  store.sequences().set_copies(this);
   return core.device().Check();
 }
 
@@ -162,7 +162,7 @@ void SnapshotDir::CacheDeleted(const std::string& cache) {
   }
 }
 
-absl::Status SnapshotDir::SaveCache(SequenceStore& store, const SequenceStore::Handle& handle) {
+absl::Status SnapshotDir::SaveCache(TransferStore& store, const SequenceStore::Handle& handle) {
   const auto folder = [&](std::string_view suffix) {
     return path_ / absl::StrCat(next_number_, suffix);
   };
@@ -194,10 +194,11 @@ absl::Status SnapshotDir::SaveCache(SequenceStore& store, const SequenceStore::H
   return absl::OkStatus();
 }
 
-absl::Status SnapshotDir::Save(Core& core, SequenceStore& store) {
+absl::Status SnapshotDir::Save(Core& core, TransferStore& store) {
   absl::Status status = files::MakeFolder(path_);
   for (const std::shared_ptr<Cache>& cache : core.caches().List()) {
-    ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, store.Open(cache->name()));
+    ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle,
+                          store.sequences().Open(cache->name()));
     if (handle.managed() == nullptr) continue;
     status.Update(Prefixed("cache " + Quoted(cache->name()) + ": ", SaveCache(store, handle)));
   }

@@ -16,7 +16,7 @@
 #include "absl/synchronization/mutex.h"
 #include "attnprep/v1/service.pb.h"
 #include "runtime/files.h"
-#include "service/sequences/sequence_store.h"
+#include "service/sequences/transfer_store.h"
 #include "service/transfer/snapshot.h"
 
 namespace attnprep::service {
@@ -40,11 +40,11 @@ class SnapshotDir final : public SequenceStore::Copies {
   std::vector<SavedCache> CachesBesides(const std::vector<v1::CreateCacheRequest>& declared) const;
   // Warns of what it cannot load, and from then on follows the store's keys. An error of `check`
   // ends it.
-  absl::Status Load(Core& core, SequenceStore& store, absl::FunctionRef<absl::Status()> check);
+  absl::Status Load(Core& core, TransferStore& store, absl::FunctionRef<absl::Status()> check);
   // Call it once clients can change the weights that were loaded. RPCs may be running.
   void MarkInUse();
   // A cache that fails keeps its last snapshot, and does not stop the others.
-  absl::Status Save(Core& core, SequenceStore& store);
+  absl::Status Save(Core& core, TransferStore& store);
 
   void KeyChanged(const std::string& cache, const std::string& key,
                   std::optional<uint32_t> kept) override;
@@ -58,7 +58,7 @@ class SnapshotDir final : public SequenceStore::Copies {
 
   SnapshotDir(std::filesystem::path path, std::unique_ptr<runtime::File> lock)
       : path_(std::move(path)), lock_(std::move(lock)) {}
-  absl::Status SaveCache(SequenceStore& store, const SequenceStore::Handle& handle);
+  absl::Status SaveCache(TransferStore& store, const SequenceStore::Handle& handle);
   // Takes what the running cache had of them out of its snapshots.
   absl::Status Retire(const std::string& cache);
 

@@ -69,7 +69,7 @@ absl::StatusOr<v1::WeightsIdentity> LoadWeights(const SequenceStore::Handle& han
 // Makes sequences of segments, each of which it reads once.
 class SegmentLoader {
  public:
-  SegmentLoader(SequenceStore& store, const SequenceStore::Handle& handle, const Snapshot& snapshot)
+  SegmentLoader(TransferStore& store, const SequenceStore::Handle& handle, const Snapshot& snapshot)
       : store_(store), handle_(handle), managed_(*handle.managed()), snapshot_(snapshot) {}
   ~SegmentLoader() {
     for (const auto& [number, pages] : loaded_) Drop(pages);
@@ -143,7 +143,7 @@ class SegmentLoader {
     });
   }
 
-  SequenceStore& store_;
+  TransferStore& store_;
   const SequenceStore::Handle& handle_;
   ManagedCache& managed_;
   const Snapshot& snapshot_;
@@ -154,7 +154,7 @@ class SegmentLoader {
 // so that what fitted when it was saved fits again.
 class ExportLoader {
  public:
-  ExportLoader(SequenceStore& store, const SequenceStore::Handle& handle)
+  ExportLoader(TransferStore& store, const SequenceStore::Handle& handle)
       : store_(store), handle_(handle), managed_(*handle.managed()) {}
 
   absl::Status Load(const v1::ExportedSequence& description, const fs::path& path) {
@@ -219,7 +219,7 @@ class ExportLoader {
     return contents;
   }
 
-  SequenceStore& store_;
+  TransferStore& store_;
   const SequenceStore::Handle& handle_;
   ManagedCache& managed_;
   absl::flat_hash_map<Contents, int32_t> loaded_;  // Their sequences hold them.
@@ -227,11 +227,11 @@ class ExportLoader {
 
 }  // namespace
 
-absl::Status LoadSnapshot(SequenceStore& store, Snapshot& snapshot,
+absl::Status LoadSnapshot(TransferStore& store, Snapshot& snapshot,
                           absl::FunctionRef<absl::Status()> check) {
   ABSL_RETURN_IF_ERROR(snapshot.problem());
   ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle,
-                        store.OpenManaged(snapshot.request().name()));
+                        store.sequences().OpenManaged(snapshot.request().name()));
   ABSL_ASSIGN_OR_RETURN(const v1::WeightsIdentity made_by, LoadWeights(handle, snapshot));
   ABSL_ASSIGN_OR_RETURN(const auto admission, handle.state->weights.Admit(made_by));
 

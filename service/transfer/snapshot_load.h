@@ -3,7 +3,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "service/sequences/sequence_store.h"
+#include "service/sequences/transfer_store.h"
 #include "service/transfer/snapshot.h"
 
 namespace attnprep::service {
@@ -11,7 +11,7 @@ namespace attnprep::service {
 // Loads a snapshot's weights and stored sequences into the cache of its name, and warns of each
 // sequence that is damaged or does not fit. An error means that the cache can take none of it, or
 // is that of `check`. No RPC may be running.
-absl::Status LoadSnapshot(SequenceStore& store, Snapshot& snapshot,
+absl::Status LoadSnapshot(TransferStore& store, Snapshot& snapshot,
                           absl::FunctionRef<absl::Status()> check);
 
 }  // namespace attnprep::service

@@ -108,7 +108,7 @@ void DescribeSegment(const Segmenter::Segment& segment, v1::SnapshotSegment& out
 
 }  // namespace
 
-absl::StatusOr<uint32_t> SaveSnapshot(SequenceStore& store, const SequenceStore::Handle& handle,
+absl::StatusOr<uint32_t> SaveSnapshot(TransferStore& store, const SequenceStore::Handle& handle,
                                       const fs::path& folder, v1::SnapshotIndex index) {
   ABSL_RETURN_IF_ERROR(SaveModel(handle, folder));
   std::random_device random;

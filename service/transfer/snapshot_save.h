@@ -6,13 +6,13 @@
 
 #include "absl/status/statusor.h"
 #include "attnprep/v1/snapshot.pb.h"
-#include "service/sequences/sequence_store.h"
+#include "service/sequences/transfer_store.h"
 
 namespace attnprep::service {
 
 // Writes a managed cache into an empty folder, each page once, and returns how many sequences that
 // is. `index` says only what it replaces. No RPC may be running.
-absl::StatusOr<uint32_t> SaveSnapshot(SequenceStore& store, const SequenceStore::Handle& handle,
+absl::StatusOr<uint32_t> SaveSnapshot(TransferStore& store, const SequenceStore::Handle& handle,
                                       const std::filesystem::path& folder, v1::SnapshotIndex index);
 
 }  // namespace attnprep::service

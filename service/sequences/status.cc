@@ -1,0 +1,76 @@
+#include "service/sequences/status.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "absl/status/status_macros.h"
+
+namespace attnprep::service {
+namespace {
+
+// Sums over the managed caches, since clients choose their names.
+void SetGauges(Core& core, SequenceStore& store) {
+  const absl::StatusOr<v1::GetStatusResponse> status = ReportStatus(core, store);
+  if (!status.ok()) return;
+  const auto set = [&](std::string_view name, const std::string& help, const auto& figure,
+                       const prometheus::Labels& labels = {}) {
+    double sum = 0;
+    for (const v1::CacheStatus& cache : status->caches()) {
+      if (cache.managed()) sum += std::invoke(figure, cache);
+    }
+    core.metrics().Gauge(name, help, labels).Set(sum);
+  };
+  set("sequences", "Sequences of managed caches.", &v1::CacheStatus::sequences);
+  set("sequence_tokens", "Their committed tokens.", &v1::CacheStatus::tokens);
+  set("sequence_checkpoints", "Their pinned checkpoints.", &v1::CacheStatus::checkpoints);
+  set("uncommitted_steps", "Steps that are scheduled and not committed.",
+      &v1::CacheStatus::uncommitted_steps);
+  for (const std::string pool : {"context", "window", "state4", "state128"}) {
+    const auto of_pool = [&](uint32_t (v1::PoolStatus::*figure)() const) {
+      return [&, figure](const v1::CacheStatus& cache) {
+        const auto it = std::ranges::find(cache.pools(), pool, &v1::PoolStatus::name);
+        return it == cache.pools().end() ? 0 : ((*it).*figure)();
+      };
+    };
+    set("pool_pages", "Pages that managed caches can hand out.", of_pool(&v1::PoolStatus::pages),
+        {{"pool", pool}});
+    set("pool_used_pages", "Those that are in use.", of_pool(&v1::PoolStatus::used_pages),
+        {{"pool", pool}});
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<v1::GetStatusResponse> ReportStatus(Core& core, SequenceStore& store) {
+  v1::GetStatusResponse response;
+  for (const std::shared_ptr<Cache>& cache : core.caches().List()) {
+    v1::CacheStatus& status = *response.add_caches();
+    status.set_name(cache->name());
+    status.set_bytes(cache->slab().size());
+    if (cache->model() == nullptr) continue;
+    status.set_model_type(cache->model()->config().model_type());
+    for (const v1::Pool& pool : cache->model()->pools()) {
+      v1::PoolStatus& use = *status.add_pools();
+      use.set_name(pool.name());
+      use.set_pages(pool.pages());
+      use.set_page_bytes(pool.page_bytes());
+    }
+    ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, store.Open(cache));
+    if (handle.managed() == nullptr) continue;
+    handle.managed()->WithTable([&](const SequenceTable& table) { table.Report(status); });
+  }
+  for (const std::shared_ptr<Connection>& connection : core.connections().List()) {
+    v1::ConnectionStatus& status = *response.add_connections();
+    status.set_client_name(connection->client_name());
+    for (int kind = 0; kind <= static_cast<int>(Connection::Kind::kOther); ++kind) {
+      status.set_ids(status.ids() + connection->Count(static_cast<Connection::Kind>(kind)));
+    }
+  }
+  return response;
+}
+
+void ExportStatusGauges(Core& core, SequenceStore& store) {
+  core.metrics().OnScrape([&core, &store] { SetGauges(core, store); });
+}
+
+}  // namespace attnprep::service
