@@ -4,6 +4,7 @@
 #include "absl/flags/flag.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 #include "bench/calls.h"
 #include "bench/kernel_suite.h"
 #include "bench/plans.h"
@@ -11,7 +12,6 @@
 #include "bench/sequences.h"
 #include "cli/commands.h"
 #include "cli/target.h"
-#include "runtime/text.h"
 
 ABSL_FLAG(std::string, only, "", "Of the kernels, time only the rows whose name contains this.");
 

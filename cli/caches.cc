@@ -4,10 +4,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/table.h"
 #include "cli/target.h"
-#include "runtime/text.h"
 
 namespace attnprep::cli {
 namespace {

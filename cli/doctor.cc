@@ -12,13 +12,13 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/unix_socket.h"
 #include "bench/main_job.h"
 #include "bench/report.h"
 #include "cli/commands.h"
 #include "cli/target.h"
 #include "client/cpp/scratch_cache.h"
 #include "runtime/shared_memory.h"
-#include "runtime/unix_socket.h"
 #include "runtime/words.h"
 
 namespace attnprep::cli {
@@ -56,8 +56,8 @@ absl::Status CheckShm() {
 
 // Returns the listener's process id here.
 absl::StatusOr<pid_t> CheckSocket(const std::string& address) {
-  ABSL_ASSIGN_OR_RETURN(const std::string path, runtime::SocketPath(address));
-  const runtime::Knock knock = runtime::KnockOn(path);
+  ABSL_ASSIGN_OR_RETURN(const std::string path, SocketPath(address));
+  const Knock knock = KnockOn(path);
   if (knock.error == 0) {
     Print("ok", "socket", address);
     return knock.listener;
@@ -195,7 +195,7 @@ absl::Status Doctor(Arguments) {
   ABSL_RETURN_IF_ERROR(CheckShm());
   std::string address = ServiceAddress();
   std::unique_ptr<LocalService> own_service;
-  if (address == DefaultAddress() && access(runtime::SocketPath(address)->c_str(), F_OK) != 0) {
+  if (address == DefaultAddress() && access(SocketPath(address)->c_str(), F_OK) != 0) {
     Print("", "", "No service is named or running, so this tries one of its own.");
     ABSL_ASSIGN_OR_RETURN(own_service, StartOwnService());
     address = own_service->address();

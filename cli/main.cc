@@ -11,8 +11,8 @@
 #include "absl/log/initialize.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "base/text.h"
 #include "cli/commands.h"
-#include "runtime/text.h"
 
 namespace attnprep::cli {
 namespace {

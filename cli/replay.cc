@@ -4,10 +4,10 @@
 
 #include "absl/flags/flag.h"
 #include "absl/status/status_macros.h"
+#include "base/text.h"
 #include "cli/commands.h"
-#include "cli/replayer.h"
+#include "cli/replay/replayer.h"
 #include "cli/target.h"
-#include "runtime/text.h"
 
 namespace attnprep::cli {
 namespace {

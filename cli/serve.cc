@@ -13,7 +13,7 @@
 #include "cli/commands.h"
 #include "cli/target.h"
 #include "service/options.h"
-#include "service/server.h"
+#include "service/server/server.h"
 
 // Each is the field of service::Options with the same name, and has that field's default.
 #define ATTNPREP_OPTIONS(X)                                                                        \

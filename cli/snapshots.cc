@@ -8,9 +8,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/table.h"
-#include "runtime/text.h"
 #include "service/transfer/snapshot.h"
 
 ABSL_DECLARE_FLAG(std::string, snapshot_dir);

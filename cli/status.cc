@@ -8,12 +8,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "attnprep/v1/prefixes.grpc.pb.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/table.h"
 #include "cli/target.h"
 #include "client/cpp/sequences.h"
 #include "google/protobuf/util/json_util.h"
-#include "runtime/text.h"
 
 ABSL_FLAG(
     bool, json, false,

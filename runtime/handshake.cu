@@ -1,3 +1,4 @@
+#include "base/backoff.h"
 #include "runtime/handshake.h"
 #include "runtime/words.h"
 

@@ -16,7 +16,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "runtime/text.h"
+#include "base/text.h"
 
 namespace attnprep::runtime {
 namespace {

@@ -12,3 +12,10 @@ ABOVE_RUNTIME = ABOVE_SERVICE + [
 ]
 
 RUNTIME_AND_ABOVE = ABOVE_RUNTIME + ["//runtime:__subpackages__"]
+
+# The folders of service/, from the top down.
+_SERVICE = ["server", "rpc", "transfer", "prefixes", "sequences", "core", "cache", "model", "scheduler"]
+
+def above(folder):
+    """Who may depend on a folder of service/."""
+    return ABOVE_SERVICE + ["//service/%s:__subpackages__" % f for f in _SERVICE[:_SERVICE.index(folder)]]

@@ -8,9 +8,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "grpcpp/grpcpp.h"
 #include "runtime/shared_memory.h"
-#include "runtime/text.h"
 #include "runtime/words.h"
 
 namespace attnprep {

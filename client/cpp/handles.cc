@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "client/cpp/client.h"
-#include "runtime/text.h"
 
 namespace attnprep {
 

@@ -7,8 +7,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/text.h"
 #include "client/cpp/client.h"
-#include "runtime/text.h"
 
 namespace attnprep {
 namespace {

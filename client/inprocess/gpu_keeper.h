@@ -1,7 +1,7 @@
 #ifndef ATTNPREP_CLIENT_INPROCESS_GPU_KEEPER_H_
 #define ATTNPREP_CLIENT_INPROCESS_GPU_KEEPER_H_
 
-#include "runtime/cuda_stream.h"
+#include "runtime/cuda/stream.h"
 
 namespace attnprep::inprocess {
 

@@ -5,10 +5,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "runtime/ops/compile.h"
 #include "runtime/ops/view.h"
 #include "runtime/slab_header.h"
-#include "runtime/text.h"
 
 namespace attnprep::inprocess {
 namespace {

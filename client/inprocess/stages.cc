@@ -4,9 +4,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "runtime/cuda_stream.h"
+#include "base/text.h"
+#include "runtime/cuda/stream.h"
 #include "runtime/shared_memory.h"
-#include "runtime/text.h"
 #include "runtime/words.h"
 
 namespace attnprep::inprocess {

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "base/round.h"
 #include "kernels/step_layout.h"
 #include "service/model/pool_rule.h"
 
@@ -52,7 +53,7 @@ absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model) {
   };
   const auto need = [&](uint64_t sequences, uint64_t context_pages) {
     const uint64_t bytes = other_bytes(sequences) + (1 + context_pages) * context.page_bytes();
-    return (bytes + kGranule - 1) / kGranule * kGranule;
+    return RoundUp(bytes, kGranule);
   };
   const uint64_t typical_pages = PoolRule::Of(context).Pages(spec.expected_context());
   // After a fork or a truncation, a sequence holds its last page twice.

@@ -5,7 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "runtime/text.h"
+#include "base/text.h"
 #include "runtime/words.h"
 
 namespace attnprep::service {

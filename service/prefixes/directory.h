@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "attnprep/v1/prefixes.pb.h"
 #include "runtime/shared_memory.h"
-#include "service/resource.h"
+#include "service/scheduler/resource.h"
 
 namespace attnprep::service {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "service/core.h"
+#include "service/core/core.h"
 #include "service/prefixes/directory.h"
 
 namespace attnprep::service {

@@ -13,7 +13,7 @@
 #include "attnprep/v1/sequences.pb.h"
 #include "kernels/step_layout.h"
 #include "runtime/device.h"
-#include "service/cache.h"
+#include "service/cache/cache.h"
 #include "service/metrics.h"
 #include "service/sequences/sequence_table.h"
 

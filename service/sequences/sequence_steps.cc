@@ -4,7 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "runtime/text.h"
+#include "base/text.h"
 #include "service/sequences/sequence_table.h"
 
 namespace attnprep::service {

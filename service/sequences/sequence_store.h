@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "attnprep/v1/sequences.pb.h"
-#include "service/core.h"
+#include "service/core/core.h"
 #include "service/sequences/managed_cache.h"
 #include "service/sequences/weights_record.h"
 

@@ -8,7 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "runtime/text.h"
+#include "base/text.h"
 
 namespace attnprep::service {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 #include "runtime/tensor.h"
-#include "runtime/text.h"
 #include "service/model/templates.h"
 
 namespace attnprep::service {

@@ -15,7 +15,7 @@
 #include "absl/synchronization/mutex.h"
 #include "attnprep/v1/transfer.pb.h"
 #include "runtime/device.h"
-#include "service/cache.h"
+#include "service/cache/cache.h"
 
 namespace attnprep::service {
 

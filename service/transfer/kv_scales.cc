@@ -6,9 +6,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 #include "kernels/view_record.h"
 #include "runtime/ops/view.h"
-#include "runtime/text.h"
 
 namespace attnprep::service {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "attnprep/v1/transfer.pb.h"
 #include "runtime/device.h"
-#include "service/cache.h"
+#include "service/cache/cache.h"
 
 namespace attnprep::service {
 

@@ -11,9 +11,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "runtime/files.h"
-#include "runtime/text.h"
-#include "service/sequences/export_format.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "service/transfer/export_format.h"
 #include "service/transfer/snapshot_files.h"
 
 namespace attnprep::service {
@@ -60,7 +60,7 @@ Snapshot::Snapshot(fs::path path, uint64_t number) : path_(std::move(path)), num
 
 absl::Status Snapshot::Read() {
   if (const fs::path file = path_ / files::kVersionFile; files::Exists(file)) {
-    ABSL_ASSIGN_OR_RETURN(const std::string text, runtime::ReadFile(file, 64));
+    ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(file, 64));
     if (!absl::SimpleAtoi(text, &version_) || version_ == 0) {
       return absl::DataLossError(Quoted(file.native()) + " is damaged");
     }

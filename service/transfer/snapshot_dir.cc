@@ -11,7 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "runtime/text.h"
+#include "base/text.h"
 #include "service/transfer/snapshot_files.h"
 #include "service/transfer/snapshot_load.h"
 #include "service/transfer/snapshot_save.h"
@@ -34,7 +34,7 @@ void WarnIfFailed(const absl::Status& status) {
 absl::StatusOr<std::unique_ptr<SnapshotDir>> SnapshotDir::Open(const std::string& path) {
   const fs::path snapshots = fs::path(path) / "snapshot";
   ABSL_RETURN_IF_ERROR(files::MakeFolder(path));
-  ABSL_ASSIGN_OR_RETURN(auto lock, runtime::File::Open(path, O_RDONLY | O_DIRECTORY));
+  ABSL_ASSIGN_OR_RETURN(auto lock, File::Open(path, O_RDONLY | O_DIRECTORY));
   const fs::path written = (files::Exists(snapshots) ? snapshots : fs::path(path)) / ".";
   if (access(written.c_str(), R_OK | W_OK) != 0) {
     return absl::ErrnoToStatus(errno, "cannot write to " + Quoted(written.parent_path().native()));

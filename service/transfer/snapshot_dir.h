@@ -15,9 +15,9 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "attnprep/v1/service.pb.h"
-#include "runtime/files.h"
-#include "service/sequences/transfer_store.h"
+#include "base/files.h"
 #include "service/transfer/snapshot.h"
+#include "service/transfer/transfer_store.h"
 
 namespace attnprep::service {
 
@@ -56,14 +56,14 @@ class SnapshotDir final : public SequenceStore::Copies {
     uint32_t sequence;
   };
 
-  SnapshotDir(std::filesystem::path path, std::unique_ptr<runtime::File> lock)
+  SnapshotDir(std::filesystem::path path, std::unique_ptr<File> lock)
       : path_(std::move(path)), lock_(std::move(lock)) {}
   absl::Status SaveCache(TransferStore& store, const SequenceStore::Handle& handle);
   // Takes what the running cache had of them out of its snapshots.
   absl::Status Retire(const std::string& cache);
 
   const std::filesystem::path path_;  // That of the snapshots.
-  const std::unique_ptr<runtime::File> lock_;
+  const std::unique_ptr<File> lock_;
   uint64_t next_number_ = 0;
 
   absl::Mutex mutex_;                // Guards all below while RPCs run.

@@ -9,8 +9,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "runtime/files.h"
-#include "runtime/text.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "service/options.h"
 
 namespace attnprep::service::snapshot_files {
@@ -77,7 +77,7 @@ absl::Status Rename(const fs::path& from, const fs::path& to) {
 }
 
 absl::Status SyncFolder(const fs::path& path) {
-  ABSL_ASSIGN_OR_RETURN(const auto folder, runtime::File::Open(path, O_RDONLY | O_DIRECTORY));
+  ABSL_ASSIGN_OR_RETURN(const auto folder, File::Open(path, O_RDONLY | O_DIRECTORY));
   return folder->Sync();
 }
 
@@ -94,12 +94,10 @@ absl::Status RemoveOwnFiles(const fs::path& folder) {
   return status;
 }
 
-absl::Status Mark(const fs::path& path) {
-  return runtime::File::Open(path, O_WRONLY | O_CREAT).status();
-}
+absl::Status Mark(const fs::path& path) { return File::Open(path, O_WRONLY | O_CREAT).status(); }
 
 absl::Status WriteFile(const fs::path& path, absl::FunctionRef<absl::Status(Sink)> contents) {
-  ABSL_ASSIGN_OR_RETURN(const auto file, runtime::File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
+  ABSL_ASSIGN_OR_RETURN(const auto file, File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
   ABSL_RETURN_IF_ERROR(contents([&](std::string_view piece) { return file->Write(piece); }));
   return file->Sync();
 }
@@ -110,7 +108,7 @@ absl::Status WriteMessage(const fs::path& path, const google::protobuf::Message&
 }
 
 absl::Status ReadMessage(const fs::path& path, google::protobuf::Message& message) {
-  ABSL_ASSIGN_OR_RETURN(const std::string file, runtime::ReadFile(path, MiB(2047)));
+  ABSL_ASSIGN_OR_RETURN(const std::string file, ReadFile(path, MiB(2047)));
   const std::string_view bytes = std::string_view(file).substr(file.find('\n') + 1);
   if (file.starts_with(ChecksumLine(bytes)) && message.ParseFromString(bytes)) {
     return absl::OkStatus();

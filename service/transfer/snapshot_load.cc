@@ -14,14 +14,15 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "runtime/files.h"
-#include "runtime/text.h"
-#include "service/differences.h"
+#include "base/files.h"
+#include "base/round.h"
+#include "base/text.h"
+#include "service/cache/differences.h"
 #include "service/model/config.h"
 #include "service/model/templates.h"
-#include "service/sequences/export_format.h"
-#include "service/sequences/transfer.h"
+#include "service/transfer/export_format.h"
 #include "service/transfer/snapshot_files.h"
+#include "service/transfer/transfer.h"
 
 namespace attnprep::service {
 namespace {
@@ -32,7 +33,7 @@ using Held = SequenceTable::Held;
 
 absl::Status ImportFile(const fs::path& path, absl::StatusOr<std::unique_ptr<Importer>> importer) {
   ABSL_RETURN_IF_ERROR(importer.status());
-  ABSL_ASSIGN_OR_RETURN(const auto file, runtime::File::Open(path, O_RDONLY));
+  ABSL_ASSIGN_OR_RETURN(const auto file, File::Open(path, O_RDONLY));
   absl::Status status =
       file->Read([&](std::string_view piece) { return (*importer)->Write(piece); });
   if (status.ok()) status = (*importer)->Finish().status();

@@ -3,8 +3,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "service/sequences/transfer_store.h"
 #include "service/transfer/snapshot.h"
+#include "service/transfer/transfer_store.h"
 
 namespace attnprep::service {
 

@@ -11,8 +11,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "attnprep/v1/snapshot.pb.h"
-#include "service/sequences/transfer.h"
 #include "service/transfer/snapshot_files.h"
+#include "service/transfer/transfer.h"
 
 namespace attnprep::service {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "attnprep/v1/snapshot.pb.h"
-#include "service/sequences/transfer_store.h"
+#include "service/transfer/transfer_store.h"
 
 namespace attnprep::service {
 

@@ -6,7 +6,7 @@
 #include "absl/synchronization/notification.h"
 #include "runtime/handshake.h"
 #include "runtime/words.h"
-#include "service/server.h"
+#include "service/server/server.h"
 #include "tests/operate/operate_test.h"
 
 namespace attnprep::test {

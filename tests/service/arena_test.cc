@@ -1,4 +1,4 @@
-#include "service/arena.h"
+#include "service/scheduler/arena.h"
 
 #include <random>
 

@@ -1,5 +1,5 @@
 // The replay format, and the parser under it.
-#include "cli/replayer.h"
+#include "cli/replay/replayer.h"
 #include "tests/service/fixture.h"
 
 namespace attnprep::test {

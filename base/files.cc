@@ -1,0 +1,66 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "base/text.h"
+
+namespace attnprep {
+
+absl::StatusOr<std::unique_ptr<File>> File::Open(const std::string& path, int flags) {
+  std::unique_ptr<File> file(new File(path, open(path.c_str(), flags | O_CLOEXEC, 0600)));
+  if (file->fd_ < 0) return file->Error("open");
+  return file;
+}
+
+File::~File() {
+  if (fd_ >= 0) close(fd_);
+}
+
+absl::Status File::Error(std::string_view verb) const {
+  const int error = errno;
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " ", Quoted(path_)));
+}
+
+absl::Status File::Read(absl::FunctionRef<absl::Status(std::string_view)> sink) {
+  std::string piece(1 << 20, '\0');
+  while (true) {
+    const ssize_t bytes = TEMP_FAILURE_RETRY(read(fd_, piece.data(), piece.size()));
+    if (bytes <= 0) return bytes == 0 ? absl::OkStatus() : Error("read");
+    ABSL_RETURN_IF_ERROR(sink(std::string_view(piece.data(), bytes)));
+  }
+}
+
+absl::Status File::Write(std::string_view data) {
+  while (!data.empty()) {
+    const ssize_t bytes = TEMP_FAILURE_RETRY(write(fd_, data.data(), data.size()));
+    if (bytes < 0) return Error("write");
+    data.remove_prefix(bytes);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Sync() { return fsync(fd_) == 0 ? absl::OkStatus() : Error("write"); }
+
+absl::Status File::Lock() {
+  return flock(fd_, LOCK_EX | LOCK_NB) == 0 ? absl::OkStatus() : Error("lock");
+}
+
+absl::StatusOr<std::string> ReadFile(const std::string& path, size_t max_bytes) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, File::Open(path, O_RDONLY));
+  std::string contents;
+  ABSL_RETURN_IF_ERROR(file->Read([&](std::string_view piece) {
+    contents += piece;
+    if (contents.size() <= max_bytes) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quoted(path), " has more than ", max_bytes, " bytes"));
+  }));
+  return contents;
+}
+
+}  // namespace attnprep

@@ -1,0 +1,59 @@
+#ifndef ATTNPREP_SERVICE_CORE_ADMISSION_H_
+#define ATTNPREP_SERVICE_CORE_ADMISSION_H_
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_format.h"
+
+namespace attnprep::service {
+
+// Decides which RPCs may start: none past a limit, and fewer as the service stops. Thread-safe.
+class Admission {
+ public:
+  enum class Phase : uint8_t {
+    kOpen,
+    kFinishingSteps,  // Nothing new begins, but steps that are scheduled can be run and committed.
+    kClosed,
+  };
+
+  explicit Admission(uint32_t limit) : limit_(limit) {}
+
+  void set_phase(Phase phase) { phase_ = phase; }
+
+  absl::Status Check(std::string_view method) const {
+    static constexpr std::string_view kBeginnings[] = {
+        "GetServerInfo", "Connect", "CreateCache", "CreatePlan", "CreateSequence",
+        "Fork",          "Append",  "Import",      "ImportFrom", "OpenDirectory"};
+    const Phase phase = phase_;
+    if (phase == Phase::kOpen || method == "Release" ||
+        (phase == Phase::kFinishingSteps && std::ranges::count(kBeginnings, method) == 0)) {
+      return absl::OkStatus();
+    }
+    return absl::UnavailableError("the service is stopping and takes no new work");
+  }
+
+  // Call Leave afterwards, whatever it returns.
+  absl::Status Enter(std::string_view method) {
+    // Probes must get through, or a busy service would be restarted.
+    if (++running_ > limit_ && method != "GetServerInfo") {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "%d RPCs are in progress, the most that --max_rpcs allows; try again", limit_));
+    }
+    return Check(method);
+  }
+  void Leave() { --running_; }
+  uint32_t running() const { return running_; }
+
+ private:
+  const uint32_t limit_;
+  std::atomic<Phase> phase_ = Phase::kOpen;
+  std::atomic<uint32_t> running_ = 0;
+};
+
+}  // namespace attnprep::service
+
+#endif  // ATTNPREP_SERVICE_CORE_ADMISSION_H_

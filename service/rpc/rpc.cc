@@ -1,0 +1,43 @@
+#include "service/rpc/rpc.h"
+
+#include <chrono>
+
+namespace attnprep::service {
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  // A status travels in a header, and clients drop headers past 8 KiB.
+  constexpr size_t kMaxMessage = 2500;
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kMaxMessage))};
+}
+
+absl::Status CheckCaller(const grpc::ServerContext& context) {
+  if (std::chrono::system_clock::now() > context.deadline()) {
+    return absl::DeadlineExceededError("the call's deadline has passed");
+  }
+  return context.IsCancelled() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
+}
+
+grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerContext& context,
+                    absl::FunctionRef<absl::Status()> handler) {
+  const absl::Time start = absl::Now();
+  absl::Status status = core.scheduler().health();
+  status.Update(core.admission().Enter(method));
+  if (status.ok()) status = CheckCaller(context);
+  if (status.ok()) status = handler();
+  if (absl::IsInternal(status)) core.scheduler().CheckDevice();
+  core.admission().Leave();
+  core.metrics().CountRpc(method, status.code(), absl::Now() - start);
+  return ToGrpc(status);
+}
+
+grpc::Status HandleOn(Core& core, uint64_t connection, std::string_view method,
+                      const grpc::ServerContext& context,
+                      absl::FunctionRef<absl::Status(Connection&)> handler) {
+  return Handle(core, method, context, [&] {
+    const auto found = core.connections().Find(connection);
+    return found.ok() ? handler(**found) : found.status();
+  });
+}
+
+}  // namespace attnprep::service

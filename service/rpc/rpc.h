@@ -1,0 +1,32 @@
+// What every RPC handler shares.
+#ifndef ATTNPREP_SERVICE_RPC_RPC_H_
+#define ATTNPREP_SERVICE_RPC_RPC_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "grpcpp/server_context.h"
+#include "service/core/core.h"
+
+namespace attnprep::service {
+
+grpc::Status ToGrpc(const absl::Status& status);
+
+// Not OK once the caller has cancelled or its deadline has passed. For Scheduler::Wait.
+absl::Status CheckCaller(const grpc::ServerContext& context);
+
+// Runs a handler, unless the caller has gone or the device has failed, and counts it in the metrics
+// under `method`, a string literal.
+grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerContext& context,
+                    absl::FunctionRef<absl::Status()> handler);
+
+// The same, for a request that names a connection.
+grpc::Status HandleOn(Core& core, uint64_t connection, std::string_view method,
+                      const grpc::ServerContext& context,
+                      absl::FunctionRef<absl::Status(Connection&)> handler);
+
+}  // namespace attnprep::service
+
+#endif  // ATTNPREP_SERVICE_RPC_RPC_H_

@@ -1,0 +1,280 @@
+// The scheduler's other half: retiring work, timeouts, failure and the thread that sees to them.
+#include <algorithm>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "base/backoff.h"
+#include "base/text.h"
+#include "service/scheduler/queue.h"
+#include "service/scheduler/scheduler.h"
+
+namespace attnprep::service {
+namespace {
+
+using runtime::Load;
+using runtime::Store;
+
+// How long a closed queue's work may still wait for its client.
+constexpr absl::Duration kClosingGrace = absl::Milliseconds(200);
+// How long WhileUnparked keeps other clients from parking: a few decode steps.
+constexpr absl::Duration kLongestBan = absl::Milliseconds(250);
+// The monitor stays up this long after the last call, so that the next need not wake it.
+constexpr absl::Duration kLinger = absl::Milliseconds(100);
+constexpr absl::Duration kUrgentNap = absl::Microseconds(10);
+constexpr absl::Duration kBusyNap = absl::Milliseconds(1);
+constexpr absl::Duration kLongestNap = absl::Milliseconds(8);
+// With no work to fail on it, only asking shows that the device is lost.
+constexpr absl::Duration kIdleCheck = absl::Seconds(1);
+
+}  // namespace
+
+Scheduler::~Scheduler() {
+  if (!monitor_.joinable()) return;
+  Drain();
+  {
+    const absl::MutexLock lock(mutex_);
+    stopping_ = true;
+    wake_.Signal();
+  }
+  monitor_.join();
+}
+
+void Scheduler::Drain() {
+  for (Backoff backoff;; backoff.Pause()) {
+    Collect();
+    const absl::MutexLock collecting(collect_mutex_);
+    const absl::MutexLock lock(mutex_);
+    if (active_.empty() && garbage_.empty()) return;
+  }
+}
+
+void Scheduler::Close(const std::shared_ptr<Queue>& queue) {
+  const absl::MutexLock lock(mutex_);
+  queue->closed = true;
+  Activate(queue);
+}
+
+void Scheduler::Abort(const std::shared_ptr<Queue>& queue, const absl::Status& why) {
+  const absl::MutexLock lock(mutex_);
+  Retire(*queue);
+  Fail(*queue, why);
+  Activate(queue);
+}
+
+bool Scheduler::Draining() const {
+  const absl::MutexLock lock(mutex_);
+  return std::ranges::any_of(active_, [](const auto& queue) {
+    return (queue->closed || !queue->failure.ok()) && !queue->entries.empty();
+  });
+}
+
+absl::Status Scheduler::health() const {
+  if (!broken_) return absl::OkStatus();
+  const absl::MutexLock lock(mutex_);
+  return fatal_;
+}
+
+void Scheduler::CheckDevice() {
+  const absl::MutexLock lock(mutex_);
+  Latch(device_.Check());
+}
+
+void Scheduler::Retire(Queue& queue) {
+  // After a fatal error nothing runs any more, launched or not.
+  while (!queue.entries.empty() &&
+         (!fatal_.ok() || queue.entries.front().number <= Load(&queue.words().done))) {
+    Entry& entry = queue.entries.front();
+    if (entry.work.verdict != nullptr && queue.failure.ok()) {
+      if (const absl::Status verdict = entry.work.verdict(); !verdict.ok()) Fail(queue, verdict);
+    }
+    if (Queue::Sample& sample = queue.sample; sample.number == entry.number) {
+      sample.number = 0;
+      if (queue.failure.ok() && sample.ended->Reached()) {
+        // The work can overtake the mark of its submission, which is on another stream.
+        const double waited =
+            sample.submitted->Reached() ? sample.started->SecondsSince(*sample.submitted) : 0;
+        metrics_.queue_seconds.Observe(std::max(0.0, waited));
+        metrics_.device_seconds.Observe(sample.ended->SecondsSince(*sample.started));
+      }
+    }
+    if (queue.launched > 0) {
+      --queue.launched;
+      queue.launched_cost -= entry.work.cost;
+    }
+    garbage_.emplace_back([work = std::move(entry.work)] {});
+    queue.entries.pop_front();
+    queue.head_since = absl::Now();
+    --queued_;
+  }
+  if (queue.launched == 0 && queue.stream != nullptr) {
+    if (queue.stream != shared_.get()) free_lanes_.push_back(queue.stream);
+    queue.stream = nullptr;
+  }
+}
+
+// The client learns of the failure, and kernels of the abort, before any wait is let through.
+void Scheduler::Fail(Queue& queue, const absl::Status& why) {
+  if (!queue.failure.ok()) return;
+  queue.failure = why;
+  queue.first_failed = queue.last_submitted + 1 - queue.entries.size();
+  if (uint64_t* timelines = queue.options.timelines) Store(timelines + runtime::kFailedTimeline, 1);
+  if (!fatal_.ok()) return;
+  absl::Status aborted = control_->Write(queue.options.abort, 1);
+  aborted.Update(control_->Synchronize());
+  Latch(aborted);
+}
+
+void Scheduler::Latch(const absl::Status& device_status) {
+  if (device_status.ok() || !fatal_.ok()) return;
+  fatal_ = absl::UnavailableError(
+      absl::StrCat("the service has lost its device and must restart: ", device_status.message()));
+  LOG(ERROR) << fatal_.message();
+  for (const auto& queue : active_) Fail(*queue, fatal_);
+  lane_line_.clear();
+  broken_ = true;
+  if (on_fatal_) garbage_.emplace_back([this, fatal = fatal_] { on_fatal_(fatal); });
+  wake_.Signal();
+}
+
+// A client's late write may lower a word again, so this is repeated until the queue has drained.
+absl::Status Scheduler::Unblock(Queue& queue) {
+  Store(&queue.words().relay, runtime::kEndOfTime);
+  for (size_t i = 0; i < queue.launched; ++i) {
+    for (const Gate& gate : queue.entries[i].work.after) {
+      if (gate.word != nullptr && !gate.Reached()) Store(gate.word, runtime::kEndOfTime);
+    }
+  }
+  if (queue.launched == 0 || queue.entries.front().work.unblock == nullptr) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(queue.entries.front().work.unblock(*control_));
+  return control_->Synchronize();
+}
+
+absl::Duration Scheduler::Tend(Queue& queue, absl::Time now) {
+  Retire(queue);
+  std::erase_if(queue.held, [&](Queue::Held& held) {
+    if (!Reached(held.after) && !(queue.closed && queue.entries.empty())) return false;
+    garbage_.emplace_back([held = std::move(held)] {});
+    return true;
+  });
+  if (queue.entries.empty()) {
+    if (!queue.failure.ok() && queue.options.on_failure) {
+      garbage_.emplace_back([notify = std::exchange(queue.options.on_failure, nullptr),
+                             why = queue.failure] { notify(why); });
+    }
+    return queue.held.empty() ? absl::InfiniteDuration() : kLongestNap;
+  }
+
+  const absl::Duration age = now - queue.head_since;
+  const absl::Duration timeout = std::min(queue.options.stall_timeout,
+                                          queue.closed ? kClosingGrace : absl::InfiniteDuration());
+  Entry& head = queue.entries.front();
+  const bool awaits_client = !head.Open() || (queue.launched > 0 && head.Waits());
+  if (age > timeout && awaits_client && queue.failure.ok()) {
+    if (!queue.closed) metrics_.stalls.Increment();
+    Fail(queue,
+         absl::AbortedError(absl::StrFormat(
+             "the client kept the service waiting for %v, so its work was aborted", timeout)));
+  }
+  if (age > kLongestNap) Latch(device_.Check());
+  if (!fatal_.ok()) return kUrgentNap;
+  Pump(queue);
+
+  bool urgent = queue.launched < queue.entries.size() || !queue.failure.ok();
+  if (!queue.failure.ok()) Latch(Unblock(queue));
+  bool blocked = !queue.failure.ok();
+  for (size_t i = 0; i < queue.launched; ++i) {
+    Entry& entry = queue.entries[i];
+    if (!entry.relayed) continue;
+    blocked = blocked || !entry.Open();
+    if (!blocked) Store(&queue.words().relay, entry.number);
+    entry.relayed = blocked;
+    urgent = urgent || blocked;
+  }
+  return std::clamp(age / 32, urgent ? kUrgentNap : kBusyNap, kLongestNap);
+}
+
+absl::Duration Scheduler::TendAll() {
+  const absl::Time now = absl::Now();
+  absl::Duration nap = now - last_submit_ < kLinger ? kLongestNap : absl::InfiniteDuration();
+  for (size_t i = 0; i < active_.size();) {
+    const absl::Duration wanted = Tend(*active_[i], now);
+    nap = std::min(nap, wanted);
+    if (wanted != absl::InfiniteDuration()) {
+      ++i;
+      continue;
+    }
+    active_[i]->active = false;
+    garbage_.emplace_back([queue = std::move(active_[i])] {});
+    active_.erase(active_.begin() + i);
+  }
+  return nap;
+}
+
+void Scheduler::Collect() {
+  const absl::MutexLock collecting(collect_mutex_);
+  std::vector<absl::AnyInvocable<void()>> garbage;
+  {
+    const absl::MutexLock lock(mutex_);
+    TendAll();
+    garbage.swap(garbage_);
+  }
+  for (auto& item : garbage) item();
+}
+
+void Scheduler::Monitor() {
+  while (true) {
+    Collect();
+    const absl::MutexLock lock(mutex_);
+    if (stopping_) return;
+    monitor_nap_ = TendAll();
+    if (garbage_.empty()) {
+      const bool timed_out = wake_.WaitWithTimeout(&mutex_, std::min(monitor_nap_, kIdleCheck));
+      if (timed_out && monitor_nap_ > kIdleCheck) Latch(device_.Check());
+    }
+    monitor_nap_ = absl::ZeroDuration();
+  }
+}
+
+bool Scheduler::WhileUnparked(absl::FunctionRef<void()> body) {
+  const absl::Time start = absl::Now();
+  // When the longest of the waits that are parked now began.
+  const auto parked_since = [this] {
+    const absl::MutexLock lock(mutex_);
+    absl::Time since = absl::InfiniteFuture();
+    for (const auto& queue : active_) {
+      Retire(*queue);
+      if (queue->Parked()) since = std::min(since, queue->head_since);
+    }
+    return since;
+  };
+  const auto ban = [this](int change) {
+    const absl::MutexLock lock(mutex_);
+    parking_bans_ += change;
+    if (!active_.empty()) wake_.Signal();
+  };
+  ban(+1);
+  absl::Time since;
+  Backoff backoff;
+  while ((since = parked_since()) != absl::InfiniteFuture() &&
+         absl::Now() - std::min(since, start) < kLongestBan) {
+    backoff.Pause();
+  }
+  const bool unparked = since == absl::InfiniteFuture();
+  if (unparked) body();
+  {
+    const absl::MutexLock lock(mutex_);
+    for (const auto& queue : active_) {
+      if (unparked) {
+        queue->barred_until = absl::InfinitePast();
+      } else if (queue->Parked()) {
+        queue->barred_until = absl::Now() + kRetry + kLongestBan;
+      }
+    }
+  }
+  ban(-1);
+  return unparked;
+}
+
+}  // namespace attnprep::service
