@@ -54,8 +54,8 @@ absl::StatusOr<double> MedianMicroseconds(absl::FunctionRef<absl::Status(int)> r
 absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report) {
   v1::ModelSpec spec = Flash();
   spec.set_expected_context(context + kSteps * tokens + kManySequences);
-  ABSL_ASSIGN_OR_RETURN(const service::ModelPlan plan, service::PlanModel(spec));
-  service::SequenceTable table(plan.model, 0);
+  ABSL_ASSIGN_OR_RETURN(const service::ModelLayout layout, service::LayOutModel(spec));
+  service::SequenceTable table(layout.model, 0);
   v1::CommitResponse response;
   const auto step = [&](v1::AppendRequest& append, v1::CommitRequest& commit) -> absl::Status {
     append.set_step(table.last_step() + 1);
@@ -220,10 +220,10 @@ class Scheduler {
 // What the pages' padding, page 0 and the block tables add to the bytes of rows that can be used.
 absl::Status ReportOverhead(v1::ModelSpec spec, const std::string& preset, Report& report) {
   spec.set_preset(preset);
-  ABSL_ASSIGN_OR_RETURN(const service::ModelPlan plan, service::PlanModel(spec));
+  ABSL_ASSIGN_OR_RETURN(const service::ModelLayout layout, service::LayOutModel(spec));
   double rows = 0;
-  auto total = static_cast<double>(plan.layout.weights().rbegin()->shape(0));
-  for (const v1::View& view : plan.layout.views()) {
+  auto total = static_cast<double>(layout.cache.weights().rbegin()->shape(0));
+  for (const v1::View& view : layout.cache.views()) {
     rows += static_cast<double>((view.pages() - 1) * runtime::PagePayload(view));
     total += static_cast<double>(view.pages() * view.page_stride());
   }

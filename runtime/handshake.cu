@@ -81,7 +81,7 @@ __host__ __device__ Seen AwaitDone(const Handshake& h) {
 }
 
 // A failed plan's stages are still signalled, so that the service's step runs out at once.
-__host__ __device__ void Shake(const Handshake& h) {
+__host__ __device__ void RunHandshake(const Handshake& h) {
   const Seen seen = AwaitDone(h);
   if (!h.signal || !seen.own) return;
   if (h.watched) Put(&h.client->signals, Get(&h.client->signals) + 1);
@@ -91,26 +91,26 @@ __host__ __device__ void Shake(const Handshake& h) {
 
 // It may start before the kernel ahead of it ends, which hides its launch. It does not let the next
 // one start early: those blocks would hold the registers that the service's kernel needs.
-__global__ void ShakeKernel(const Handshake handshake) {
+__global__ void HandshakeKernel(const Handshake handshake) {
   asm volatile("griddepcontrol.wait;" : : : "memory");
-  Shake(handshake);
+  RunHandshake(handshake);
 }
 
 }  // namespace
 
-void ShakeOnCpu(const Handshake& handshake) { Shake(handshake); }
+void RunHandshakeOnCpu(const Handshake& handshake) { RunHandshake(handshake); }
 
-int ShakeOnCuda(const Handshake& handshake, CUstream_st* stream) {
+int RunHandshakeOnCuda(const Handshake& handshake, CUstream_st* stream) {
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {
       .gridDim = 1, .blockDim = 1, .stream = stream, .attrs = &early, .numAttrs = 1};
-  return cudaLaunchKernelEx(&config, ShakeKernel, handshake);
+  return cudaLaunchKernelEx(&config, HandshakeKernel, handshake);
 }
 
 int LoadHandshakeKernel() {
   cudaFuncAttributes attributes;
-  return cudaFuncGetAttributes(&attributes, ShakeKernel);
+  return cudaFuncGetAttributes(&attributes, HandshakeKernel);
 }
 
 }  // namespace attnprep::runtime

@@ -49,10 +49,10 @@ struct Handshake {
   bool wait;
 };
 
-void ShakeOnCpu(const Handshake& handshake);
+void RunHandshakeOnCpu(const Handshake& handshake);
 
 // Enqueues it as one thread of the current device. These return a cudaError_t.
-[[nodiscard]] int ShakeOnCuda(const Handshake& handshake, CUstream_st* stream);
+[[nodiscard]] int RunHandshakeOnCuda(const Handshake& handshake, CUstream_st* stream);
 [[nodiscard]] int LoadHandshakeKernel();
 
 }  // namespace attnprep::runtime

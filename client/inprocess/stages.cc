@@ -98,17 +98,19 @@ absl::Status Stages::Enqueue(uint32_t stage, CUstream_st* stream, bool signal, b
     ABSL_RETURN_IF_ERROR(signal ? session_.Launch(*local, stream) : absl::OkStatus());
     // An abort after the step's last hand-off stops these stages too, and must not go unseen.
     const bool checks = wait && stage + 1 == local_.size() && local->context.abort != nullptr;
-    return checks ? Shake(stage, *borrowed, /*signal=*/false, /*wait=*/false) : absl::OkStatus();
+    return checks ? RunHandshake(stage, *borrowed, /*signal=*/false, /*wait=*/false)
+                  : absl::OkStatus();
   }
-  if (shared_ == nullptr || !wait) return Shake(stage, *borrowed, signal, signal && wait);
+  if (shared_ == nullptr || !wait) return RunHandshake(stage, *borrowed, signal, signal && wait);
   if (signal) {
-    ABSL_RETURN_IF_ERROR(Shake(stage, *borrowed, /*signal=*/true, /*wait=*/false));
+    ABSL_RETURN_IF_ERROR(RunHandshake(stage, *borrowed, /*signal=*/true, /*wait=*/false));
   }
   ABSL_RETURN_IF_ERROR(borrowed->WaitEqual(&stage_words_[stage].done, 1));
-  return Shake(stage, *borrowed, /*signal=*/false, /*wait=*/false);
+  return RunHandshake(stage, *borrowed, /*signal=*/false, /*wait=*/false);
 }
 
-absl::Status Stages::Shake(uint32_t stage, runtime::Stream& stream, bool signal, bool wait) const {
+absl::Status Stages::RunHandshake(uint32_t stage, runtime::Stream& stream, bool signal,
+                                  bool wait) const {
   const runtime::Handshake handshake = {
       .stage = &stage_words_[stage],
       .plan = plan_words_,
@@ -119,11 +121,12 @@ absl::Status Stages::Shake(uint32_t stage, runtime::Stream& stream, bool signal,
       .signal = signal,
       .wait = wait};
   if (!OnGpu(session_.device())) {
-    runtime::ShakeOnCpu(handshake);
+    runtime::RunHandshakeOnCpu(handshake);
     return absl::OkStatus();
   }
   return runtime::CudaStatus(
-      static_cast<cudaError_t>(runtime::ShakeOnCuda(handshake, stream.native())), "a handshake");
+      static_cast<cudaError_t>(runtime::RunHandshakeOnCuda(handshake, stream.native())),
+      "a handshake");
 }
 
 void Stages::Watch() {

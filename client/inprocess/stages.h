@@ -37,7 +37,7 @@ class Stages {
   explicit Stages(const Session& session) : session_(session) {}
   absl::Status MapWords(const v1::Plan& plan, std::span<std::byte> workspace);
   absl::Status Enqueue(uint32_t stage, CUstream_st* stream, bool signal, bool wait) const;
-  absl::Status Shake(uint32_t stage, runtime::Stream& stream, bool signal, bool wait) const;
+  absl::Status RunHandshake(uint32_t stage, runtime::Stream& stream, bool signal, bool wait) const;
   // Releases the waits of a stream that has no timeout of its own.
   void Watch();
 

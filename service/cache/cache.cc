@@ -59,27 +59,27 @@ absl::Status CheckSame(const v1::CacheInfo& existing, const v1::CacheInfo& wante
                       Quoted(existing.name()), differences));
 }
 
-absl::StatusOr<SlabPlan> PlanCache(const v1::CreateCacheRequest& request) {
+absl::StatusOr<SlabLayout> LayOutCache(const v1::CreateCacheRequest& request) {
   if (request.has_layout()) {
-    absl::StatusOr<SlabPlan> plan = PlanSlab(request.layout());
-    ABSL_RETURN_IF_ERROR(Prefixed("layout.", plan.status()));
-    return plan;
+    absl::StatusOr<SlabLayout> layout = LayOutSlab(request.layout());
+    ABSL_RETURN_IF_ERROR(Prefixed("layout.", layout.status()));
+    return layout;
   }
   if (!request.has_model()) return absl::InvalidArgumentError("layout is missing, and so is model");
-  absl::StatusOr<ModelPlan> model = PlanModel(request.model());
+  absl::StatusOr<ModelLayout> model = LayOutModel(request.model());
   ABSL_RETURN_IF_ERROR(Prefixed("model.", model.status()));
-  ABSL_ASSIGN_OR_RETURN(SlabPlan plan, PlanSlab(model->layout, model->model.spec().managed()));
-  *plan.info.mutable_model() = std::move(model->model);
-  plan.source = request.model();
-  return plan;
+  ABSL_ASSIGN_OR_RETURN(SlabLayout layout, LayOutSlab(model->cache, model->model.spec().managed()));
+  *layout.info.mutable_model() = std::move(model->model);
+  layout.source = request.model();
+  return layout;
 }
 
 }  // namespace
 
-Cache::Cache(SlabPlan plan, std::shared_ptr<runtime::Memory> memory)
-    : plan_(std::move(plan)), memory_(std::move(memory)) {
-  views_ =
-      runtime::BindViews(layout().views(), tensors(), slab(), plan_.info.model().spec().managed());
+Cache::Cache(SlabLayout layout, std::shared_ptr<runtime::Memory> memory)
+    : layout_(std::move(layout)), memory_(std::move(memory)) {
+  views_ = runtime::BindViews(this->layout().views(), tensors(), slab(),
+                              layout_.info.model().spec().managed());
 }
 
 const v1::View* Cache::FindView(std::string_view name) const {
@@ -88,7 +88,7 @@ const v1::View* Cache::FindView(std::string_view name) const {
 }
 
 v1::CacheInfo Cache::Info() const {
-  v1::CacheInfo info = plan_.info;
+  v1::CacheInfo info = layout_.info;
   info.set_open_count(open_count_);
   return info;
 }
@@ -99,7 +99,7 @@ v1::Cache Cache::Describe(uint64_t id) const {
   cache.mutable_region()->set_bytes(slab().size());
   *cache.mutable_region()->mutable_handle() = memory_->handle();
   *cache.mutable_info() = Info();
-  for (const auto& [name, tensor] : plan_.tensors) {
+  for (const auto& [name, tensor] : layout_.tensors) {
     ((*cache.mutable_tensors())[name] = tensor).set_region(id);
   }
   return cache;
@@ -135,9 +135,9 @@ absl::Status CacheStore::CheckWorkspace(const v1::CacheInfo& info) const {
 
 absl::StatusOr<bool> CacheStore::Create(const v1::CreateCacheRequest& request, Opener open) {
   const std::string& name = request.name();
-  ABSL_ASSIGN_OR_RETURN(SlabPlan plan, PlanCache(request));
+  ABSL_ASSIGN_OR_RETURN(SlabLayout layout, LayOutCache(request));
   ABSL_RETURN_IF_ERROR(CheckName(name));
-  plan.info.set_name(name);
+  layout.info.set_name(name);
 
   const absl::MutexLock creating(create_mutex_);
   if (const auto existing = Find(name); existing.ok()) {
@@ -145,7 +145,7 @@ absl::StatusOr<bool> CacheStore::Create(const v1::CreateCacheRequest& request, O
       return absl::AlreadyExistsError(absl::StrFormat(
           "cache %s exists; open it, delete it, or set open_existing", Quoted(name)));
     }
-    ABSL_RETURN_IF_ERROR(CheckSame((*existing)->plan_.info, plan.info));
+    ABSL_RETURN_IF_ERROR(CheckSame((*existing)->layout_.info, layout.info));
     ABSL_RETURN_IF_ERROR(open(*existing));
     return false;
   }
@@ -153,10 +153,10 @@ absl::StatusOr<bool> CacheStore::Create(const v1::CreateCacheRequest& request, O
     return absl::ResourceExhaustedError(absl::StrFormat(
         "there are %d caches, the most that --max_caches allows; delete one", options_.max_caches));
   }
-  ABSL_RETURN_IF_ERROR(CheckWorkspace(plan.info));
+  ABSL_RETURN_IF_ERROR(CheckWorkspace(layout.info));
   ABSL_ASSIGN_OR_RETURN(auto memory,
-                        allocator_.Allocate(plan.info.bytes(), Allocator::Use::kCache));
-  auto cache = std::make_shared<Cache>(std::move(plan), std::move(memory));
+                        allocator_.Allocate(layout.info.bytes(), Allocator::Use::kCache));
+  auto cache = std::make_shared<Cache>(std::move(layout), std::move(memory));
   ABSL_RETURN_IF_ERROR(Initialize(*cache));
   ABSL_RETURN_IF_ERROR(open(cache));
   LOG(INFO) << "Created cache " << Quoted(name) << " of " << cache->slab().size() << " bytes";
@@ -170,7 +170,7 @@ absl::Status CacheStore::Initialize(const Cache& cache) {
   for (const v1::RopeTable& table : cache.layout().rope_tables()) {
     v1::BuildRopeTable& build = *ops.Add()->mutable_build_rope_table();
     *build.mutable_spec() = table.spec();
-    (*build.mutable_table_out() = cache.plan_.tensors.at(table.name())).set_region(1);
+    (*build.mutable_table_out() = cache.layout_.tensors.at(table.name())).set_region(1);
   }
   SlabResolver resolver(cache.slab());
   const absl::StatusOr<runtime::Compiled> tables = runtime::Compile(ops, resolver);
@@ -178,11 +178,11 @@ absl::Status CacheStore::Initialize(const Cache& cache) {
 
   runtime::Stream& stream = scheduler_.stream();
   auto* header = reinterpret_cast<runtime::SlabHeader*>(cache.slab().data() +
-                                                        cache.plan_.info.header_offset());
+                                                        cache.layout_.info.header_offset());
   absl::Status status = stream.Launch(tables->program, scheduler_.context());
   status.Update(stream.Write(&header->layout_version, runtime::kLayoutVersion));
   // A model's weights start as NaN, so that one which was never set shows among the faults.
-  for (const v1::Layer& layer : cache.plan_.info.model().layers()) {
+  for (const v1::Layer& layer : cache.layout_.info.model().layers()) {
     for (const std::string& name : layer.weights()) {
       const v1::Tensor& weight = cache.tensors().at(LayerName(layer, name));
       status.Update(stream.Fill(cache.slab().data() + weight.offset(), 0xFF,
@@ -234,7 +234,7 @@ void CacheStore::ReportFaults() {
   std::vector<std::pair<const void*, kernels::Counters*>> sources = {
       {scheduler_.context().counters, &reported_}};
   for (const auto& cache : caches) {
-    sources.emplace_back(cache->slab().data() + cache->plan_.info.header_offset() +
+    sources.emplace_back(cache->slab().data() + cache->layout_.info.header_offset() +
                              offsetof(runtime::SlabHeader, counters),
                          &cache->reported_);
   }

@@ -29,18 +29,20 @@ namespace attnprep::service {
 // A slab and its layout. Neither ever changes or moves. Thread-safe.
 class Cache {
  public:
-  Cache(SlabPlan plan, std::shared_ptr<runtime::Memory> memory);
+  Cache(SlabLayout layout, std::shared_ptr<runtime::Memory> memory);
 
-  const std::string& name() const { return plan_.info.name(); }
-  const v1::CacheLayout& layout() const { return plan_.info.layout(); }
-  std::span<std::byte> slab() const { return memory_->bytes().first(plan_.info.bytes()); }
+  const std::string& name() const { return layout_.info.name(); }
+  const v1::CacheLayout& layout() const { return layout_.info.layout(); }
+  std::span<std::byte> slab() const { return memory_->bytes().first(layout_.info.bytes()); }
   v1::MemoryHandle handle() const { return memory_->handle(); }
   // Without a region.
-  const std::map<std::string, v1::Tensor>& tensors() const { return plan_.tensors; }
+  const std::map<std::string, v1::Tensor>& tensors() const { return layout_.tensors; }
   // Null for an explicit layout.
-  const v1::Model* model() const { return plan_.info.has_model() ? &plan_.info.model() : nullptr; }
+  const v1::Model* model() const {
+    return layout_.info.has_model() ? &layout_.info.model() : nullptr;
+  }
   // What makes such a model again.
-  const v1::ModelSpec& source() const { return plan_.source; }
+  const v1::ModelSpec& source() const { return layout_.source; }
   const runtime::BoundViews& views() const { return views_; }
   // Null if there is none.
   const v1::View* FindView(std::string_view name) const;
@@ -56,7 +58,7 @@ class Cache {
   friend class CacheStore;
   friend class OpenCache;
 
-  const SlabPlan plan_;
+  const SlabLayout layout_;
   const std::shared_ptr<runtime::Memory> memory_;
   runtime::BoundViews views_;
   std::atomic<uint32_t> open_count_ = 0;

@@ -19,14 +19,14 @@ namespace {
 constexpr int kMaxParts = 4096;
 constexpr int64_t kRopeWidth = 64;
 
-class Planner {
+class SlabBuilder {
  public:
   absl::Status AddView(const v1::View& given) {
     ABSL_RETURN_IF_ERROR(Claim(view_names_, given.name()));
     ABSL_ASSIGN_OR_RETURN(v1::View view, runtime::CompleteView(given));
     // Readers map whole pages, so the last page's padding belongs to the slab too.
     end_ = std::max(end_, runtime::ViewEnd(view) - runtime::PagePayload(view) + view.page_stride());
-    *plan_.info.mutable_layout()->add_views() = std::move(view);
+    *layout_.info.mutable_layout()->add_views() = std::move(view);
     return absl::OkStatus();
   }
 
@@ -34,30 +34,30 @@ class Planner {
     if (table.spec().max_positions() == 0) {
       return absl::InvalidArgumentError("spec.max_positions is 0, but must be at least 1");
     }
-    *plan_.info.mutable_layout()->add_rope_tables() = table;
+    *layout_.info.mutable_layout()->add_rope_tables() = table;
     return Place(table.name(), v1::DATA_TYPE_FLOAT32, {table.spec().max_positions(), kRopeWidth});
   }
 
   absl::Status AddWeight(const v1::Weight& weight) {
-    *plan_.info.mutable_layout()->add_weights() = weight;
+    *layout_.info.mutable_layout()->add_weights() = weight;
     return Place(weight.name(), weight.dtype(), weight.shape());
   }
 
-  SlabPlan Finish(bool managed) && {
+  SlabLayout Finish(bool managed) && {
     const auto place = [&](std::string_view name, int64_t bytes) {
-      plan_.tensors[std::string(name)] =
+      layout_.tensors[std::string(name)] =
           runtime::DenseTensor(0, Reserve(bytes), v1::DATA_TYPE_UINT8, {bytes});
     };
-    const auto& views = plan_.info.layout().views();
+    const auto& views = layout_.info.layout().views();
     place(runtime::kRecordsTensor, views.size() * sizeof(kernels::ViewRecord));
     for (const v1::View& view : views) {
       const uint64_t bytes = runtime::StampBytes(view);
       if (bytes > 0 && !managed) place(runtime::StampsTensor(view), bytes);
     }
-    plan_.info.set_layout_version(runtime::kLayoutVersion);
-    plan_.info.set_header_offset(Reserve(sizeof(runtime::SlabHeader)));
-    plan_.info.set_bytes(end_);
-    return std::move(plan_);
+    layout_.info.set_layout_version(runtime::kLayoutVersion);
+    layout_.info.set_header_offset(Reserve(sizeof(runtime::SlabHeader)));
+    layout_.info.set_bytes(end_);
+    return std::move(layout_);
   }
 
  private:
@@ -70,7 +70,7 @@ class Planner {
   absl::Status Place(const std::string& name, v1::DataType dtype, absl::Span<const int64_t> shape) {
     ABSL_RETURN_IF_ERROR(Claim(tensor_names_, name));
     ABSL_ASSIGN_OR_RETURN(const uint64_t bytes, runtime::DenseBytes(dtype, shape));
-    plan_.tensors[name] = runtime::DenseTensor(0, Reserve(bytes), dtype, shape);
+    layout_.tensors[name] = runtime::DenseTensor(0, Reserve(bytes), dtype, shape);
     return absl::OkStatus();
   }
 
@@ -80,33 +80,34 @@ class Planner {
     return offset;
   }
 
-  SlabPlan plan_;
+  SlabLayout layout_;
   uint64_t end_ = 0;  // No part reaches 2^48, so this cannot wrap.
   absl::flat_hash_set<std::string> view_names_;
   absl::flat_hash_set<std::string> tensor_names_;
 };
 
 template <typename Part>
-absl::Status AddAll(Planner& planner, absl::Status (Planner::*add)(const Part&),
+absl::Status AddAll(SlabBuilder& builder, absl::Status (SlabBuilder::*add)(const Part&),
                     const google::protobuf::RepeatedPtrField<Part>& parts, std::string_view field) {
   if (parts.size() > kMaxParts) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has %d entries, but the most is %d", field, parts.size(), kMaxParts));
   }
   for (int i = 0; i < parts.size(); ++i) {
-    ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat(field, "[", i, "]."), (planner.*add)(parts[i])));
+    ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat(field, "[", i, "]."), (builder.*add)(parts[i])));
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<SlabPlan> PlanSlab(const v1::CacheLayout& layout, bool managed) {
-  Planner planner;
-  ABSL_RETURN_IF_ERROR(AddAll(planner, &Planner::AddView, layout.views(), "views"));
-  ABSL_RETURN_IF_ERROR(AddAll(planner, &Planner::AddTable, layout.rope_tables(), "rope_tables"));
-  ABSL_RETURN_IF_ERROR(AddAll(planner, &Planner::AddWeight, layout.weights(), "weights"));
-  return std::move(planner).Finish(managed);
+absl::StatusOr<SlabLayout> LayOutSlab(const v1::CacheLayout& layout, bool managed) {
+  SlabBuilder builder;
+  ABSL_RETURN_IF_ERROR(AddAll(builder, &SlabBuilder::AddView, layout.views(), "views"));
+  ABSL_RETURN_IF_ERROR(
+      AddAll(builder, &SlabBuilder::AddTable, layout.rope_tables(), "rope_tables"));
+  ABSL_RETURN_IF_ERROR(AddAll(builder, &SlabBuilder::AddWeight, layout.weights(), "weights"));
+  return std::move(builder).Finish(managed);
 }
 
 absl::Status CheckName(std::string_view name) {

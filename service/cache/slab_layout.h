@@ -11,7 +11,7 @@
 namespace attnprep::service {
 
 // Where everything goes in a cache's slab.
-struct SlabPlan {
+struct SlabLayout {
   v1::CacheInfo info;                         // Without a name.
   std::map<std::string, v1::Tensor> tensors;  // Without a region.
   v1::ModelSpec source;                       // As it was given, if the layout came from a model.
@@ -19,7 +19,7 @@ struct SlabPlan {
 
 // Checks `layout` and fills in its defaults. Errors start with the field's name. The state of a
 // `managed` cache needs no stamps.
-absl::StatusOr<SlabPlan> PlanSlab(const v1::CacheLayout& layout, bool managed = false);
+absl::StatusOr<SlabLayout> LayOutSlab(const v1::CacheLayout& layout, bool managed = false);
 
 // Checks the name of a cache or of one of its parts. The error starts with "name".
 absl::Status CheckName(std::string_view name);

@@ -14,7 +14,7 @@ namespace {
 using Transfers = std::vector<Binder::Transfer>;
 
 // Streams share the copy engines' queues, so a copy must never stand behind a wait for a client.
-// Work this costly starts only once its gates are reached and the work before it has ended.
+// Work this costly starts only once its fences are reached and the work before it has ended.
 constexpr int kCopyCost = 1 << 16;
 
 absl::Status Enqueue(runtime::Stream& stream, const Transfers& transfers) {
@@ -72,7 +72,7 @@ absl::Status CopyAndWait(Core& core, Connection& connection, Binder::Transfer tr
 }  // namespace
 
 absl::Status Release(Connection& connection, const v1::Release& release) {
-  ABSL_ASSIGN_OR_RETURN(Gates after, connection.ToGates(release.after(), "release.after"));
+  ABSL_ASSIGN_OR_RETURN(Fences after, connection.ToFences(release.after(), "release.after"));
   return Prefixed("release: ", connection.Release(release.ids(), std::move(after)));
 }
 
@@ -87,7 +87,7 @@ absl::Status Run(Core& core, const v1::RunRequest& request, v1::RunResponse& res
         absl::StrFormat("reply is %d, which is no Reply", request.reply()));
   }
   Work work;
-  ABSL_ASSIGN_OR_RETURN(work.after, connection->ToGates(request.after(), "after"));
+  ABSL_ASSIGN_OR_RETURN(work.after, connection->ToFences(request.after(), "after"));
   std::shared_ptr<SharedEvent> event;
   if (request.record_event() != 0) {
     ABSL_ASSIGN_OR_RETURN(event,

@@ -57,7 +57,7 @@ absl::Status Connection::WrongKind(uint64_t id, std::string_view what) {
   return absl::InvalidArgumentError(absl::StrFormat("%s %d is the id of something else", what, id));
 }
 
-absl::Status Connection::Release(absl::Span<const uint64_t> ids, Gates after) {
+absl::Status Connection::Release(absl::Span<const uint64_t> ids, Fences after) {
   Holds released;
   for (const uint64_t id : ids) {
     ABSL_ASSIGN_OR_RETURN(released.emplace_back(), FindAny(id, "id"));
@@ -72,19 +72,20 @@ absl::Status Connection::Release(absl::Span<const uint64_t> ids, Gates after) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Gates> Connection::ToGates(const Fences& fences, std::string_view field) const {
+absl::StatusOr<Fences> Connection::ToFences(const FenceMessages& fences,
+                                            std::string_view field) const {
   if (fences.size() > kMaxFences) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has %d fences, but the most is %d", field, fences.size(), kMaxFences));
   }
-  Gates gates;
+  Fences checked;
   for (const v1::Fence& fence : fences) {
-    const auto where = [&] { return absl::StrCat(field, "[", gates.size(), "]."); };
+    const auto where = [&] { return absl::StrCat(field, "[", checked.size(), "]."); };
     const uint32_t timeline = fence.timeline();
     if (fence.event() != 0) {
       auto event = Find<SharedEvent>(fence.event(), "event");
       if (!event.ok()) return Prefixed(where(), event.status());
-      gates.push_back({.event = *std::move(event)});
+      checked.push_back({.event = *std::move(event)});
     } else if (timeline >= runtime::kTimelines ||
                (timeline != runtime::kDoneTimeline && timeline < runtime::kFirstClientTimeline)) {
       return absl::InvalidArgumentError(
@@ -94,15 +95,15 @@ absl::StatusOr<Gates> Connection::ToGates(const Fences& fences, std::string_view
       return absl::InvalidArgumentError(
           absl::StrFormat("%svalue is %d, but must be below 2^62", where(), fence.value()));
     } else {
-      gates.push_back({.word = words_ + timeline, .value = fence.value()});
+      checked.push_back({.word = words_ + timeline, .value = fence.value()});
     }
   }
-  return gates;
+  return checked;
 }
 
 void Connection::Close() {
   table_.scheduler_.Close(queue_);
-  absl::flat_hash_map<uint64_t, Held> released;  // Destroyed after the lock is let go.
+  absl::flat_hash_map<uint64_t, IdEntry> released;  // Destroyed after the lock is let go.
   const absl::MutexLock lock(mutex_);
   closed_ = true;
   counts_ = {};

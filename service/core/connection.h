@@ -33,7 +33,7 @@ class Connection {
   // Decides which limit an id counts against: max_leases, max_plans, or for each of the others
   // max_regions.
   enum class Kind { kRegion, kCache, kLease, kEvent, kPlan, kOther };
-  using Fences = google::protobuf::RepeatedPtrField<v1::Fence>;
+  using FenceMessages = google::protobuf::RepeatedPtrField<v1::Fence>;
 
   uint64_t id() const { return id_; }
   const std::string& client_name() const { return client_name_; }
@@ -55,16 +55,16 @@ class Connection {
   }
 
   // All or none. The resources are kept until `after` is reached.
-  absl::Status Release(absl::Span<const uint64_t> ids, Gates after = {});
+  absl::Status Release(absl::Span<const uint64_t> ids, Fences after = {});
 
   // Errors start with `field`.
-  absl::StatusOr<Gates> ToGates(const Fences& fences, std::string_view field) const;
+  absl::StatusOr<Fences> ToFences(const FenceMessages& fences, std::string_view field) const;
 
   static absl::Status WrongKind(uint64_t id, std::string_view what);
 
  private:
   friend class ConnectionTable;
-  struct Held {
+  struct IdEntry {
     Kind kind;
     std::shared_ptr<Resource> resource;
   };
@@ -82,7 +82,7 @@ class Connection {
   std::shared_ptr<Queue> queue_;
 
   mutable absl::Mutex mutex_;
-  absl::flat_hash_map<uint64_t, Held> held_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, IdEntry> held_ ABSL_GUARDED_BY(mutex_);
   std::array<uint32_t, static_cast<int>(Kind::kOther) + 1> counts_ ABSL_GUARDED_BY(mutex_) = {};
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -174,12 +174,12 @@ class Plan::Builder {
     return absl::OkStatus();
   }
 
-  // Instantiating a graph now and then waits for a parked lane, and holds up every other thread's
+  // Instantiating a graph now and then waits for a blocked lane, and holds up every other thread's
   // CUDA calls meanwhile. So beside a stalled client, a plan goes without graphs.
   absl::Status Record(Recorder& recorder) {
     if (compiled_->served.empty()) return absl::OkStatus();
     absl::Status status;
-    const bool recorded = core_.scheduler().WhileUnparked([&] {
+    const bool recorded = core_.scheduler().WhileNoStreamBlocks([&] {
       for (const uint32_t go : {0, 1}) {
         auto graph = recorder.Record(
             [&](runtime::Stream& stream) { return compiled_->EnqueueStep(stream, go); });
@@ -274,7 +274,7 @@ Work Plan::Step(uint32_t go) const {
     }
     return absl::OkStatus();
   };
-  work.verdict = [plan] {
+  work.on_done = [plan] {
     if (runtime::Load(plan->aborted) == 0) return absl::OkStatus();
     return absl::AbortedError("the client gave up waiting for a stage; reset the plan");
   };

@@ -161,8 +161,11 @@ absl::Status CompleteSpec(v1::Model& model) {
 // no pages yet.
 class LayerPlanner {
  public:
-  explicit LayerPlanner(ModelPlan& plan)
-      : model_(plan.model), spec_(model_.spec()), config_(model_.config()), layout_(plan.layout) {}
+  explicit LayerPlanner(ModelLayout& layout)
+      : model_(layout.model),
+        spec_(model_.spec()),
+        config_(model_.config()),
+        layout_(layout.cache) {}
 
   absl::Status Run() {
     // Index keys come 64 to a page, which is what DeepGEMM takes.
@@ -297,17 +300,17 @@ uint64_t StepBytes(const v1::StepShape& shape) {
 }
 
 // The pools' pages are still unknown, and do not change the buffers' size.
-absl::StatusOr<v1::StepShape> PlanSteps(const ModelPlan& plan) {
-  const v1::ModelSpec& spec = plan.model.spec();
+absl::StatusOr<v1::StepShape> PlanSteps(const ModelLayout& layout) {
+  const v1::ModelSpec& spec = layout.model.spec();
   v1::StepShape shape;
   shape.set_rows(spec.max_sequences());
   shape.set_sequences(spec.max_step_sequences());
   shape.set_tokens(spec.max_step_tokens());
-  shape.set_views(plan.layout.views_size());
+  shape.set_views(layout.cache.views_size());
   // For each sequence: its whole context table, as after a fork; and in the other pools what it
   // needs at its start, at a checkpoint and at its end, or a page for each draft token.
   uint64_t entries = 0;
-  for (const v1::Pool& pool : plan.model.pools()) {
+  for (const v1::Pool& pool : layout.model.pools()) {
     const PoolRule rule = PoolRule::Of(pool);
     const uint32_t step_pages = pool.state() ? 0 : rule.Pages(spec.max_step_tokens());
     const uint32_t width = pool.group() == 0 ? rule.Pages(spec.max_context())
@@ -343,13 +346,14 @@ uint64_t FixedBytes(const v1::CacheLayout& layout) {
 }
 
 // Returns where the views end.
-uint64_t PlaceViews(ModelPlan& plan) {
+uint64_t PlaceViews(ModelLayout& layout) {
   uint64_t offset = 0;
   int next = 0;
-  for (const v1::Layer& layer : plan.model.layers()) {
+  for (const v1::Layer& layer : layout.model.layers()) {
     for (const v1::LayerView& entry : layer.views()) {
-      v1::View& view = *plan.layout.mutable_views(next++);
-      view.set_pages(std::ranges::find(plan.model.pools(), entry.pool(), &v1::Pool::name)->pages());
+      v1::View& view = *layout.cache.mutable_views(next++);
+      view.set_pages(
+          std::ranges::find(layout.model.pools(), entry.pool(), &v1::Pool::name)->pages());
       view.set_offset(offset);
       offset += (view.pages() * view.page_stride() + kAlignment - 1) / kAlignment * kAlignment;
     }
@@ -359,32 +363,32 @@ uint64_t PlaceViews(ModelPlan& plan) {
 
 }  // namespace
 
-absl::StatusOr<ModelPlan> PlanModel(const v1::ModelSpec& spec) {
-  ModelPlan plan;
-  ABSL_ASSIGN_OR_RETURN(*plan.model.mutable_config(), ReadSource(spec));
-  *plan.model.mutable_spec() = spec;
-  ABSL_RETURN_IF_ERROR(CompleteSpec(plan.model));
-  ABSL_RETURN_IF_ERROR(LayerPlanner(plan).Run());
+absl::StatusOr<ModelLayout> LayOutModel(const v1::ModelSpec& spec) {
+  ModelLayout layout;
+  ABSL_ASSIGN_OR_RETURN(*layout.model.mutable_config(), ReadSource(spec));
+  *layout.model.mutable_spec() = spec;
+  ABSL_RETURN_IF_ERROR(CompleteSpec(layout.model));
+  ABSL_RETURN_IF_ERROR(LayerPlanner(layout).Run());
 
   v1::StepShape shape;
   if (spec.managed()) {
-    ABSL_ASSIGN_OR_RETURN(shape, PlanSteps(plan));
-    v1::Weight& steps = *plan.layout.add_weights();
+    ABSL_ASSIGN_OR_RETURN(shape, PlanSteps(layout));
+    v1::Weight& steps = *layout.cache.add_weights();
     steps.set_name(kStepsTensor);
     steps.set_dtype(v1::DATA_TYPE_UINT8);
     steps.add_shape(static_cast<int64_t>(StepBytes(shape)));
   }
-  ABSL_RETURN_IF_ERROR(SplitBudget(FixedBytes(plan.layout), plan.model));
-  const uint64_t pages_bytes = PlaceViews(plan);
+  ABSL_RETURN_IF_ERROR(SplitBudget(FixedBytes(layout.cache), layout.model));
+  const uint64_t pages_bytes = PlaceViews(layout);
 
-  AddLayerTemplates(plan.model);
+  AddLayerTemplates(layout.model);
   if (spec.managed()) {
     for (int p = 0; p < shape.pools_size(); ++p) {
-      shape.mutable_pools(p)->set_pages(plan.model.pools(p).pages());
+      shape.mutable_pools(p)->set_pages(layout.model.pools(p).pages());
     }
-    AddStepTemplates(shape, pages_bytes, plan.model);
+    AddStepTemplates(shape, pages_bytes, layout.model);
   }
-  return plan;
+  return layout;
 }
 
 }  // namespace attnprep::service

@@ -8,14 +8,14 @@
 
 namespace attnprep::service {
 
-struct ModelPlan {
+struct ModelLayout {
   v1::Model model;
   // Each view is one run of pages, so that any reader takes it, and views follow in layer order.
-  v1::CacheLayout layout;
+  v1::CacheLayout cache;
 };
 
 // Errors start with the spec's field.
-absl::StatusOr<ModelPlan> PlanModel(const v1::ModelSpec& spec);
+absl::StatusOr<ModelLayout> LayOutModel(const v1::ModelSpec& spec);
 
 }  // namespace attnprep::service
 

@@ -203,11 +203,11 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   grpc::Status CopyPages(ServerContext* context, const v1::CopyPagesRequest* request,
                          v1::CopyPagesResponse*) override {
-    return OnCache("CopyPages", *context, request->cache(),
-                   [&](const Opened& opened) -> absl::Status {
-                     ABSL_ASSIGN_OR_RETURN(const PagePlan plan, PlanCopy(*opened.cache, *request));
-                     return transfers_.mover().Copy(plan);
-                   });
+    return OnCache(
+        "CopyPages", *context, request->cache(), [&](const Opened& opened) -> absl::Status {
+          ABSL_ASSIGN_OR_RETURN(const TransferLayout layout, LayOutCopy(*opened.cache, *request));
+          return transfers_.mover().Copy(layout);
+        });
   }
 
   grpc::Status DescribeBuffers(ServerContext* context, const v1::DescribeBuffersRequest* request,
@@ -223,26 +223,26 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   grpc::Status SignalLayer(ServerContext* context, const v1::SignalLayerRequest* request,
                            v1::SignalLayerResponse*) override {
-    return OnCache("SignalLayer", *context, request->cache(),
-                   [&](const Opened& opened) -> absl::Status {
-                     ABSL_RETURN_IF_ERROR(Arrivals::CheckName(request->transfer()));
-                     if (request->failed()) {
-                       transfers_.ProgressOf(opened.cache)
-                           .Fail(request->transfer(), Arrivals::kExternal,
-                                 absl::AbortedError("its sender gave up"));
-                     } else {
-                       transfers_.ProgressOf(opened.cache)
-                           .Signal(request->transfer(), Arrivals::kExternal, request->layer());
-                     }
-                     return absl::OkStatus();
-                   });
+    return OnCache(
+        "SignalLayer", *context, request->cache(), [&](const Opened& opened) -> absl::Status {
+          ABSL_RETURN_IF_ERROR(TransferProgress::CheckName(request->transfer()));
+          if (request->failed()) {
+            transfers_.ProgressOf(opened.cache)
+                .Fail(request->transfer(), TransferProgress::kExternal,
+                      absl::AbortedError("its sender gave up"));
+          } else {
+            transfers_.ProgressOf(opened.cache)
+                .Signal(request->transfer(), TransferProgress::kExternal, request->layer());
+          }
+          return absl::OkStatus();
+        });
   }
 
   grpc::Status WaitLayer(ServerContext* context, const v1::WaitLayerRequest* request,
                          v1::WaitLayerResponse*) override {
     return OnCache(
         "WaitLayer", *context, request->cache(), [&](const Opened& opened) -> absl::Status {
-          ABSL_RETURN_IF_ERROR(Arrivals::CheckName(request->transfer()));
+          ABSL_RETURN_IF_ERROR(TransferProgress::CheckName(request->transfer()));
           ABSL_ASSIGN_OR_RETURN(const absl::Duration timeout, Timeout(request->timeout_ms()));
           const auto exists = [&](uint64_t id) {
             return opened.managed()->WithTable(

@@ -91,7 +91,7 @@ void Allocator::Sweep() {
       if (discarded_.empty()) return;
     }
     const absl::Time start = absl::Now();
-    while (!scheduler_.WhileUnparked(destroy_all)) {
+    while (!scheduler_.WhileNoStreamBlocks(destroy_all)) {
       if (absl::Now() - start > kNoticeable) {
         LOG_EVERY_N_SEC(WARNING, 60) << kStallHoldsMemory;
       }

@@ -17,7 +17,8 @@
 namespace attnprep::service {
 
 // Makes device objects that any thread may drop at any time. Unmapping waits for the whole GPU, so
-// a thread of its own does it, when no lane is parked. Thread-safe. It must outlive its results.
+// a thread of its own does it, when no lane is blocked on a client. Thread-safe. It must outlive
+// its results.
 class Allocator {
  public:
   // Labels attnprep_memory_bytes.

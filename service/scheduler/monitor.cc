@@ -18,13 +18,13 @@ using runtime::Store;
 
 // How long a closed queue's work may still wait for its client.
 constexpr absl::Duration kClosingGrace = absl::Milliseconds(200);
-// How long WhileUnparked keeps other clients from parking: a few decode steps.
-constexpr absl::Duration kLongestBan = absl::Milliseconds(250);
+// How long WhileNoStreamBlocks pauses the work that would block on a client: a few decode steps.
+constexpr absl::Duration kLongestPause = absl::Milliseconds(250);
 // The monitor stays up this long after the last call, so that the next need not wake it.
 constexpr absl::Duration kLinger = absl::Milliseconds(100);
-constexpr absl::Duration kUrgentNap = absl::Microseconds(10);
-constexpr absl::Duration kBusyNap = absl::Milliseconds(1);
-constexpr absl::Duration kLongestNap = absl::Milliseconds(8);
+constexpr absl::Duration kUrgentInterval = absl::Microseconds(10);
+constexpr absl::Duration kBusyInterval = absl::Milliseconds(1);
+constexpr absl::Duration kLongestInterval = absl::Milliseconds(8);
 // With no work to fail on it, only asking shows that the device is lost.
 constexpr absl::Duration kIdleCheck = absl::Seconds(1);
 
@@ -46,7 +46,7 @@ void Scheduler::Drain() {
     Collect();
     const absl::MutexLock collecting(collect_mutex_);
     const absl::MutexLock lock(mutex_);
-    if (active_.empty() && garbage_.empty()) return;
+    if (active_.empty() && deferred_.empty()) return;
   }
 }
 
@@ -78,7 +78,7 @@ absl::Status Scheduler::health() const {
 
 void Scheduler::CheckDevice() {
   const absl::MutexLock lock(mutex_);
-  Latch(device_.Check());
+  SetFatal(device_.Check());
 }
 
 void Scheduler::Retire(Queue& queue) {
@@ -86,8 +86,8 @@ void Scheduler::Retire(Queue& queue) {
   while (!queue.entries.empty() &&
          (!fatal_.ok() || queue.entries.front().number <= Load(&queue.words().done))) {
     Entry& entry = queue.entries.front();
-    if (entry.work.verdict != nullptr && queue.failure.ok()) {
-      if (const absl::Status verdict = entry.work.verdict(); !verdict.ok()) Fail(queue, verdict);
+    if (entry.work.on_done != nullptr && queue.failure.ok()) {
+      if (const absl::Status status = entry.work.on_done(); !status.ok()) Fail(queue, status);
     }
     if (Queue::Sample& sample = queue.sample; sample.number == entry.number) {
       sample.number = 0;
@@ -103,7 +103,7 @@ void Scheduler::Retire(Queue& queue) {
       --queue.launched;
       queue.launched_cost -= entry.work.cost;
     }
-    garbage_.emplace_back([work = std::move(entry.work)] {});
+    deferred_.emplace_back([work = std::move(entry.work)] {});
     queue.entries.pop_front();
     queue.head_since = absl::Now();
     --queued_;
@@ -123,10 +123,10 @@ void Scheduler::Fail(Queue& queue, const absl::Status& why) {
   if (!fatal_.ok()) return;
   absl::Status aborted = control_->Write(queue.options.abort, 1);
   aborted.Update(control_->Synchronize());
-  Latch(aborted);
+  SetFatal(aborted);
 }
 
-void Scheduler::Latch(const absl::Status& device_status) {
+void Scheduler::SetFatal(const absl::Status& device_status) {
   if (device_status.ok() || !fatal_.ok()) return;
   fatal_ = absl::UnavailableError(
       absl::StrCat("the service has lost its device and must restart: ", device_status.message()));
@@ -134,7 +134,7 @@ void Scheduler::Latch(const absl::Status& device_status) {
   for (const auto& queue : active_) Fail(*queue, fatal_);
   lane_line_.clear();
   broken_ = true;
-  if (on_fatal_) garbage_.emplace_back([this, fatal = fatal_] { on_fatal_(fatal); });
+  if (on_fatal_) deferred_.emplace_back([this, fatal = fatal_] { on_fatal_(fatal); });
   wake_.Signal();
 }
 
@@ -142,8 +142,8 @@ void Scheduler::Latch(const absl::Status& device_status) {
 absl::Status Scheduler::Unblock(Queue& queue) {
   Store(&queue.words().relay, runtime::kEndOfTime);
   for (size_t i = 0; i < queue.launched; ++i) {
-    for (const Gate& gate : queue.entries[i].work.after) {
-      if (gate.word != nullptr && !gate.Reached()) Store(gate.word, runtime::kEndOfTime);
+    for (const Fence& fence : queue.entries[i].work.after) {
+      if (fence.word != nullptr && !fence.Reached()) Store(fence.word, runtime::kEndOfTime);
     }
   }
   if (queue.launched == 0 || queue.entries.front().work.unblock == nullptr) return absl::OkStatus();
@@ -151,76 +151,77 @@ absl::Status Scheduler::Unblock(Queue& queue) {
   return control_->Synchronize();
 }
 
-absl::Duration Scheduler::Tend(Queue& queue, absl::Time now) {
+absl::Duration Scheduler::Poll(Queue& queue, absl::Time now) {
   Retire(queue);
-  std::erase_if(queue.held, [&](Queue::Held& held) {
-    if (!Reached(held.after) && !(queue.closed && queue.entries.empty())) return false;
-    garbage_.emplace_back([held = std::move(held)] {});
+  std::erase_if(queue.releases, [&](Queue::PendingRelease& release) {
+    if (!Reached(release.after) && !(queue.closed && queue.entries.empty())) return false;
+    deferred_.emplace_back([release = std::move(release)] {});
     return true;
   });
   if (queue.entries.empty()) {
     if (!queue.failure.ok() && queue.options.on_failure) {
-      garbage_.emplace_back([notify = std::exchange(queue.options.on_failure, nullptr),
-                             why = queue.failure] { notify(why); });
+      deferred_.emplace_back([notify = std::exchange(queue.options.on_failure, nullptr),
+                              why = queue.failure] { notify(why); });
     }
-    return queue.held.empty() ? absl::InfiniteDuration() : kLongestNap;
+    return queue.releases.empty() ? absl::InfiniteDuration() : kLongestInterval;
   }
 
   const absl::Duration age = now - queue.head_since;
   const absl::Duration timeout = std::min(queue.options.stall_timeout,
                                           queue.closed ? kClosingGrace : absl::InfiniteDuration());
   Entry& head = queue.entries.front();
-  const bool awaits_client = !head.Open() || (queue.launched > 0 && head.Waits());
+  const bool awaits_client = !head.FencesReached() || (queue.launched > 0 && head.Waits());
   if (age > timeout && awaits_client && queue.failure.ok()) {
     if (!queue.closed) metrics_.stalls.Increment();
     Fail(queue,
          absl::AbortedError(absl::StrFormat(
              "the client kept the service waiting for %v, so its work was aborted", timeout)));
   }
-  if (age > kLongestNap) Latch(device_.Check());
-  if (!fatal_.ok()) return kUrgentNap;
-  Pump(queue);
+  if (age > kLongestInterval) SetFatal(device_.Check());
+  if (!fatal_.ok()) return kUrgentInterval;
+  LaunchReady(queue);
 
   bool urgent = queue.launched < queue.entries.size() || !queue.failure.ok();
-  if (!queue.failure.ok()) Latch(Unblock(queue));
+  if (!queue.failure.ok()) SetFatal(Unblock(queue));
   bool blocked = !queue.failure.ok();
   for (size_t i = 0; i < queue.launched; ++i) {
     Entry& entry = queue.entries[i];
     if (!entry.relayed) continue;
-    blocked = blocked || !entry.Open();
+    blocked = blocked || !entry.FencesReached();
     if (!blocked) Store(&queue.words().relay, entry.number);
     entry.relayed = blocked;
     urgent = urgent || blocked;
   }
-  return std::clamp(age / 32, urgent ? kUrgentNap : kBusyNap, kLongestNap);
+  return std::clamp(age / 32, urgent ? kUrgentInterval : kBusyInterval, kLongestInterval);
 }
 
-absl::Duration Scheduler::TendAll() {
+absl::Duration Scheduler::PollAll() {
   const absl::Time now = absl::Now();
-  absl::Duration nap = now - last_submit_ < kLinger ? kLongestNap : absl::InfiniteDuration();
+  absl::Duration interval =
+      now - last_submit_ < kLinger ? kLongestInterval : absl::InfiniteDuration();
   for (size_t i = 0; i < active_.size();) {
-    const absl::Duration wanted = Tend(*active_[i], now);
-    nap = std::min(nap, wanted);
+    const absl::Duration wanted = Poll(*active_[i], now);
+    interval = std::min(interval, wanted);
     if (wanted != absl::InfiniteDuration()) {
       ++i;
       continue;
     }
     active_[i]->active = false;
-    garbage_.emplace_back([queue = std::move(active_[i])] {});
+    deferred_.emplace_back([queue = std::move(active_[i])] {});
     active_.erase(active_.begin() + i);
   }
-  return nap;
+  return interval;
 }
 
 void Scheduler::Collect() {
   const absl::MutexLock collecting(collect_mutex_);
-  std::vector<absl::AnyInvocable<void()>> garbage;
+  std::vector<absl::AnyInvocable<void()>> deferred;
   {
     const absl::MutexLock lock(mutex_);
-    TendAll();
-    garbage.swap(garbage_);
+    PollAll();
+    deferred.swap(deferred_);
   }
-  for (auto& item : garbage) item();
+  for (auto& item : deferred) item();
 }
 
 void Scheduler::Monitor() {
@@ -228,53 +229,53 @@ void Scheduler::Monitor() {
     Collect();
     const absl::MutexLock lock(mutex_);
     if (stopping_) return;
-    monitor_nap_ = TendAll();
-    if (garbage_.empty()) {
-      const bool timed_out = wake_.WaitWithTimeout(&mutex_, std::min(monitor_nap_, kIdleCheck));
-      if (timed_out && monitor_nap_ > kIdleCheck) Latch(device_.Check());
+    poll_interval_ = PollAll();
+    if (deferred_.empty()) {
+      const bool timed_out = wake_.WaitWithTimeout(&mutex_, std::min(poll_interval_, kIdleCheck));
+      if (timed_out && poll_interval_ > kIdleCheck) SetFatal(device_.Check());
     }
-    monitor_nap_ = absl::ZeroDuration();
+    poll_interval_ = absl::ZeroDuration();
   }
 }
 
-bool Scheduler::WhileUnparked(absl::FunctionRef<void()> body) {
+bool Scheduler::WhileNoStreamBlocks(absl::FunctionRef<void()> body) {
   const absl::Time start = absl::Now();
-  // When the longest of the waits that are parked now began.
-  const auto parked_since = [this] {
+  // When the longest of the waits that block a stream now began.
+  const auto blocked_since = [this] {
     const absl::MutexLock lock(mutex_);
     absl::Time since = absl::InfiniteFuture();
     for (const auto& queue : active_) {
       Retire(*queue);
-      if (queue->Parked()) since = std::min(since, queue->head_since);
+      if (queue->BlockedOnClient()) since = std::min(since, queue->head_since);
     }
     return since;
   };
-  const auto ban = [this](int change) {
+  const auto pause = [this](int change) {
     const absl::MutexLock lock(mutex_);
-    parking_bans_ += change;
+    pauses_ += change;
     if (!active_.empty()) wake_.Signal();
   };
-  ban(+1);
+  pause(+1);
   absl::Time since;
   Backoff backoff;
-  while ((since = parked_since()) != absl::InfiniteFuture() &&
-         absl::Now() - std::min(since, start) < kLongestBan) {
+  while ((since = blocked_since()) != absl::InfiniteFuture() &&
+         absl::Now() - std::min(since, start) < kLongestPause) {
     backoff.Pause();
   }
-  const bool unparked = since == absl::InfiniteFuture();
-  if (unparked) body();
+  const bool unblocked = since == absl::InfiniteFuture();
+  if (unblocked) body();
   {
     const absl::MutexLock lock(mutex_);
     for (const auto& queue : active_) {
-      if (unparked) {
-        queue->barred_until = absl::InfinitePast();
-      } else if (queue->Parked()) {
-        queue->barred_until = absl::Now() + kRetry + kLongestBan;
+      if (unblocked) {
+        queue->paused_until = absl::InfinitePast();
+      } else if (queue->BlockedOnClient()) {
+        queue->paused_until = absl::Now() + kRetry + kLongestPause;
       }
     }
   }
-  ban(-1);
-  return unparked;
+  pause(-1);
+  return unblocked;
 }
 
 }  // namespace attnprep::service

@@ -16,17 +16,18 @@
 namespace attnprep::service {
 
 struct Entry {
-  // Whether the gates are reached. Once true it stays so, and the events are not asked again.
-  bool Open() { return open = open || Reached(work.after); }
+  // Whether the fences are reached. Once true it stays so, and the events are not asked again.
+  bool FencesReached() { return reached = reached || Reached(work.after); }
   // Whether it does, or may yet, wait for the client.
-  bool Waits() { return work.unblock != nullptr || !Open(); }
+  bool Waits() { return work.unblock != nullptr || !FencesReached(); }
   bool HasEvents() const {
-    return std::ranges::any_of(work.after, [](const Gate& gate) { return gate.event != nullptr; });
+    return std::ranges::any_of(work.after,
+                               [](const Fence& fence) { return fence.event != nullptr; });
   }
 
   Work work;
   uint64_t number;
-  bool open = false;
+  bool reached = false;
   bool relayed = false;  // Its lane waits for the relay word to reach its number.
 };
 
@@ -37,8 +38,8 @@ struct Queue {
     uint64_t relay;  // The lane waits for this in place of events, which no one else could set.
   };
 
-  struct Held {
-    Gates after;
+  struct PendingRelease {
+    Fences after;
     Holds holds;
   };
 
@@ -50,7 +51,7 @@ struct Queue {
   };
 
   Words& words() const { return *reinterpret_cast<Words*>(host_block->bytes().data()); }
-  bool Parked() {
+  bool BlockedOnClient() {
     return std::any_of(entries.begin(), entries.begin() + launched,
                        [](Entry& entry) { return entry.Waits(); });
   }
@@ -69,10 +70,11 @@ struct Queue {
   uint64_t last_submitted = 0;
   std::atomic<uint64_t> last_launched = 0;
   absl::Time head_since;  // When the first entry became first, or was launched after that.
-  // Until then it launches nothing that waits for the client, because it kept WhileUnparked out.
-  absl::Time barred_until = absl::InfinitePast();
+  // Until then it launches nothing that waits for the client, because it kept WhileNoStreamBlocks
+  // out.
+  absl::Time paused_until = absl::InfinitePast();
 
-  std::vector<Held> held;
+  std::vector<PendingRelease> releases;
   absl::Status failure;
   uint64_t first_failed = std::numeric_limits<uint64_t>::max();
   bool closed = false;

@@ -15,7 +15,7 @@ namespace {
 using runtime::Load;
 
 // A stream takes about a thousand commands before a launch blocks, which it must never do behind a
-// parked one.
+// wait for a client.
 constexpr int kMaxLaunchedCost = 192;
 // Besides its own commands, an entry has a wait and two writes.
 constexpr int kEntryCost = 3;
@@ -24,7 +24,7 @@ constexpr uint64_t kMaxQueues = 8192;
 absl::Status CheckTakes(const Queue& queue, uint64_t count, uint32_t max_queued) {
   if (queue.closed) return absl::FailedPreconditionError("the connection or plan is closed");
   ABSL_RETURN_IF_ERROR(queue.failure);
-  const uint64_t waiting = queue.entries.size() + queue.held.size();
+  const uint64_t waiting = queue.entries.size() + queue.releases.size();
   if (waiting + count <= max_queued) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
       "%d calls, releases or steps are waiting, and %d more would pass --max_queued, which is %d",
@@ -105,7 +105,7 @@ absl::StatusOr<uint64_t> Scheduler::Submit(const std::shared_ptr<Queue>& queue, 
       queue->entries.emplace_back(Entry{.work = std::move(work), .number = number}).HasEvents();
   ++queued_;
   Activate(queue);
-  Pump(*queue);
+  LaunchReady(*queue);
   if (relayed || queue->launched < queue->entries.size()) wake_.Signal();
   ABSL_RETURN_IF_ERROR(queue->failure);
   return number;
@@ -117,26 +117,26 @@ absl::Status Scheduler::CheckRoom(Queue& queue, uint32_t count) {
   return CheckTakes(queue, count, options_.max_queued);
 }
 
-absl::Status Scheduler::HoldUntil(const std::shared_ptr<Queue>& queue, Gates after, Holds holds) {
+absl::Status Scheduler::HoldUntil(const std::shared_ptr<Queue>& queue, Fences after, Holds holds) {
   if (Reached(after)) return absl::OkStatus();
   const absl::MutexLock lock(mutex_);
   ABSL_RETURN_IF_ERROR(CheckTakes(*queue, 1, options_.max_queued));
-  queue->held.push_back({std::move(after), std::move(holds)});
+  queue->releases.push_back({std::move(after), std::move(holds)});
   Activate(queue);
   return absl::OkStatus();
 }
 
 bool Scheduler::Holding(const Queue& queue) const {
   const absl::MutexLock lock(mutex_);
-  return !queue.entries.empty() || !queue.held.empty();
+  return !queue.entries.empty() || !queue.releases.empty();
 }
 
 void Scheduler::Activate(const std::shared_ptr<Queue>& queue) {
   if (!std::exchange(queue->active, true)) active_.push_back(queue);
-  if (monitor_nap_ == absl::InfiniteDuration()) wake_.Signal();
+  if (poll_interval_ == absl::InfiniteDuration()) wake_.Signal();
 }
 
-void Scheduler::Pump(Queue& queue) {
+void Scheduler::LaunchReady(Queue& queue) {
   while (fatal_.ok() && queue.launched < queue.entries.size()) {
     Entry& entry = queue.entries[queue.launched];
     if (!Admit(queue, entry)) return;
@@ -150,17 +150,17 @@ void Scheduler::Pump(Queue& queue) {
       marked = queue.stream->Write(timelines + runtime::kDoneTimeline, number);
     }
     marked.Update(queue.stream->Write(&queue.words().done, number));
-    Latch(marked);
+    SetFatal(marked);
     queue.last_launched = number;
   }
 }
 
 // Finds the queue a stream for `entry`, or says that it must wait on the host for now.
 bool Scheduler::Admit(Queue& queue, Entry& entry) {
-  if (!queue.failure.ok()) entry.open = true;
+  if (!queue.failure.ok()) entry.reached = true;
   const bool waits = entry.Waits();
   const bool needs_lane = entry.work.unblock != nullptr;
-  if (waits && (parking_bans_ > 0 || absl::Now() < queue.barred_until)) return false;
+  if (waits && (pauses_ > 0 || absl::Now() < queue.paused_until)) return false;
   if ((queue.launched > 0 || (waits && !needs_lane)) &&
       queue.launched_cost + entry.work.cost > kMaxLaunchedCost) {
     return false;
@@ -188,10 +188,10 @@ bool Scheduler::Admit(Queue& queue, Entry& entry) {
 
 absl::Status Scheduler::Launch(Queue& queue, Entry& entry) {
   runtime::Stream& stream = *queue.stream;
-  if (!entry.open) {
-    for (const Gate& gate : entry.work.after) {
-      ABSL_RETURN_IF_ERROR(gate.event == nullptr
-                               ? stream.WaitAtLeast(gate.word, gate.value)
+  if (!entry.reached) {
+    for (const Fence& fence : entry.work.after) {
+      ABSL_RETURN_IF_ERROR(fence.event == nullptr
+                               ? stream.WaitAtLeast(fence.word, fence.value)
                                : stream.WaitAtLeast(&queue.words().relay, entry.number));
     }
     entry.relayed = entry.HasEvents();

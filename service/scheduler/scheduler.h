@@ -43,9 +43,9 @@ struct QueueOptions {
 };
 
 // A queue with work in flight borrows a lane: a stream with a hardware queue to itself, which may
-// therefore wait ("park") on a client's word. Without a lane, work waits on the host until its
-// gates are reached, and then runs on a shared stream. The service can write every word that a lane
-// waits on, which is how a failed queue drains, with its abort word set.
+// therefore block on a client's word. Without a lane, work waits on the host until its
+// fences are reached, and then runs on a shared stream. The service can write every word that a
+// lane waits on, which is how a failed queue drains, with its abort word set.
 //
 // Work is launched by the thread that submits it. A monitor thread retires work, launches what had
 // to wait, and enforces timeouts; without work it only checks the device now and then. Thread-safe.
@@ -71,7 +71,7 @@ class Scheduler {
   // Whether the queue would take so much more work now.
   absl::Status CheckRoom(Queue& queue, uint32_t count);
   // Keeps `holds` until `after` is reached or the queue is closed. It does not delay later work.
-  absl::Status HoldUntil(const std::shared_ptr<Queue>& queue, Gates after, Holds holds);
+  absl::Status HoldUntil(const std::shared_ptr<Queue>& queue, Fences after, Holds holds);
   // Whether the queue has work or holds that are yet to end.
   bool Holding(const Queue& queue) const;
 
@@ -85,11 +85,11 @@ class Scheduler {
   // refusing a request for lack of room, with no lock held that a Resource's destructor takes.
   void Collect();
 
-  // Runs `body` at a moment when no lane is parked, and parks none meanwhile. Returns false without
-  // running it if that would take long. The queues that were in the way then park no more work for
-  // a while, so a caller that tries again within kRetry gets its turn once their lanes have
-  // drained. For calls that wait for the whole device, as unmapping does.
-  bool WhileUnparked(absl::FunctionRef<void()> body);
+  // Runs `body` at a moment when no lane is blocked on a client, and lets none block meanwhile.
+  // Returns false without running it if that would take long. The queues that were in the way then
+  // launch no more such work for a while, so a caller that tries again within kRetry gets its turn
+  // once their lanes have drained. For calls that wait for the whole device, as unmapping does.
+  bool WhileNoStreamBlocks(absl::FunctionRef<void()> body);
   static constexpr absl::Duration kRetry = absl::Milliseconds(50);
 
   // The shared stream, for the service's own work. Never make it wait for a client.
@@ -113,15 +113,15 @@ class Scheduler {
 
   void Activate(const std::shared_ptr<Queue>& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Retire(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Pump(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void LaunchReady(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Admit(Queue& queue, Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Launch(Queue& queue, Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Unblock(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(Queue& queue, const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Latch(const absl::Status& device_status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetFatal(const absl::Status& device_status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These return how soon they want to be called again.
-  absl::Duration Tend(Queue& queue, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Duration TendAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Duration Poll(Queue& queue, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Duration PollAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Monitor();
 
   runtime::Device& device_;
@@ -137,20 +137,20 @@ class Scheduler {
   std::atomic<int64_t> queued_ = 0;
   std::atomic<bool> broken_ = false;
 
-  absl::Mutex collect_mutex_;  // Held while garbage is dropped. Taken before mutex_.
+  absl::Mutex collect_mutex_;  // PendingRelease while deferred_ is run. Taken before mutex_.
   mutable absl::Mutex mutex_;
   absl::CondVar wake_;
   absl::Status fatal_ ABSL_GUARDED_BY(mutex_);
-  // The queues that need tending.
+  // The queues that need polling.
   std::vector<std::shared_ptr<Queue>> active_ ABSL_GUARDED_BY(mutex_);
   std::vector<runtime::Stream*> free_lanes_ ABSL_GUARDED_BY(mutex_);
   // Queues whose next work cannot start without a lane, in order of arrival.
   std::deque<Queue*> lane_line_ ABSL_GUARDED_BY(mutex_);
-  int parking_bans_ ABSL_GUARDED_BY(mutex_) = 0;
+  int pauses_ ABSL_GUARDED_BY(mutex_) = 0;
   // To call and destroy without the lock.
-  std::vector<absl::AnyInvocable<void()>> garbage_ ABSL_GUARDED_BY(mutex_);
+  std::vector<absl::AnyInvocable<void()>> deferred_ ABSL_GUARDED_BY(mutex_);
   absl::Time last_submit_ ABSL_GUARDED_BY(mutex_);
-  absl::Duration monitor_nap_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration poll_interval_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread monitor_;
 };

@@ -17,7 +17,7 @@
 namespace attnprep::service {
 
 // A checked v1::Fence. The host can test it at any time, as long as its connection exists.
-struct Gate {
+struct Fence {
   bool Reached() const {
     return event != nullptr ? event->event().Reached() : runtime::Load(word) >= value;
   }
@@ -27,13 +27,13 @@ struct Gate {
   std::shared_ptr<SharedEvent> event;  // Instead of the word.
 };
 
-using Gates = absl::InlinedVector<Gate, 2>;
+using Fences = absl::InlinedVector<Fence, 2>;
 
-inline bool Reached(const Gates& gates) { return std::ranges::all_of(gates, &Gate::Reached); }
+inline bool Reached(const Fences& fences) { return std::ranges::all_of(fences, &Fence::Reached); }
 
 // The functions are called under the scheduler's lock, on any thread. They must not block.
 struct Work {
-  Gates after;
+  Fences after;
   // Enqueues the work. It is called once, even after the queue has failed: the context's abort word
   // is then set, which stops programs but not copies.
   absl::AnyInvocable<absl::Status(runtime::Stream&, const kernels::Context&)> enqueue;
@@ -45,7 +45,7 @@ struct Work {
   // and again until the work ends, and must let those waits through by way of the given stream.
   absl::AnyInvocable<absl::Status(runtime::Stream&)> unblock;
   // Optional. Called when the work has ended. An error fails the queue.
-  absl::AnyInvocable<absl::Status()> verdict;
+  absl::AnyInvocable<absl::Status()> on_done;
 };
 
 }  // namespace attnprep::service

@@ -115,10 +115,10 @@ absl::Status ManagedCache::ClearRecords(size_t offset) {
   return stream_.Synchronize();
 }
 
-absl::Status ManagedCache::ForgetScales(const SequenceTable::StepPlan& plan) {
+absl::Status ManagedCache::ForgetScales(const SequenceTable::StepDescriptor& descriptor) {
   const auto is_new = [](const kernels::StepRequest& request) { return request.start == 0; };
   if (cache_.model()->spec().kv_format() != v1::PAGE_FORMAT_FP8 ||
-      !std::ranges::all_of(plan.requests, is_new)) {
+      !std::ranges::all_of(descriptor.requests, is_new)) {
     return absl::OkStatus();
   }
   v1::CacheStatus status;
@@ -153,9 +153,9 @@ absl::StatusOr<std::string> ManagedCache::Objection(kernels::StepOutcome outcome
   return "";
 }
 
-void ManagedCache::Describe(const SequenceTable::StepPlan& plan, v1::Step& step) const {
-  step.set_step(plan.header.step);
-  for (const kernels::StepRequest& request : plan.requests) {
+void ManagedCache::Describe(const SequenceTable::StepDescriptor& descriptor, v1::Step& step) const {
+  step.set_step(descriptor.header.step);
+  for (const kernels::StepRequest& request : descriptor.requests) {
     step.add_starts(request.start);
     step.add_tokens(request.tokens);
   }
@@ -165,8 +165,8 @@ void ManagedCache::Describe(const SequenceTable::StepPlan& plan, v1::Step& step)
     tensor.set_dtype(dtype);
     tensor.mutable_shape()->Assign(shape.begin(), shape.end());
   };
-  const int64_t tokens = plan.header.padded_tokens;
-  const int64_t sequences = plan.header.padded_sequences;
+  const int64_t tokens = descriptor.header.padded_tokens;
+  const int64_t sequences = descriptor.header.padded_sequences;
   auto& tensors = *step.mutable_tensors();
   place(tensors["positions"], layout_.positions, v1::DATA_TYPE_INT64, {tokens});
   place(tensors["token_to_request"], layout_.token_to_request, v1::DATA_TYPE_INT32, {tokens});
@@ -185,17 +185,17 @@ void ManagedCache::Describe(const SequenceTable::StepPlan& plan, v1::Step& step)
 absl::Status ManagedCache::Append(const v1::AppendRequest& request, v1::Step& step) {
   const absl::MutexLock lock(mutex_);
   const bool repeated = request.step() <= table_.last_step();
-  ABSL_ASSIGN_OR_RETURN(const SequenceTable::StepPlan* plan, table_.Append(request));
+  ABSL_ASSIGN_OR_RETURN(const SequenceTable::StepDescriptor* descriptor, table_.Append(request));
   if (!repeated) {
-    ABSL_RETURN_IF_ERROR(ForgetScales(*plan));
+    ABSL_RETURN_IF_ERROR(ForgetScales(*descriptor));
   }
   slot_.clear();
-  AppendBytes<kernels::StepHeader>({&plan->header, 1}, slot_);
-  AppendBytes<kernels::StepRequest>(plan->requests, slot_);
-  AppendBytes<kernels::PageEntry>(plan->entries, slot_);
-  AppendBytes<kernels::PageCopy>(plan->copies, slot_);
+  AppendBytes<kernels::StepHeader>({&descriptor->header, 1}, slot_);
+  AppendBytes<kernels::StepRequest>(descriptor->requests, slot_);
+  AppendBytes<kernels::PageEntry>(descriptor->entries, slot_);
+  AppendBytes<kernels::PageCopy>(descriptor->copies, slot_);
   CHECK_LE(slot_.size(), layout_.slot_bytes);
-  Describe(*plan, step);
+  Describe(*descriptor, step);
   return Write(layout_.ring + request.step() % kernels::kStepSlots * layout_.slot_bytes,
                slot_.data(), slot_.size());
 }
@@ -223,7 +223,7 @@ absl::Status ManagedCache::Commit(const v1::CommitRequest& request, CallerCheck 
   return absl::DeadlineExceededError(absl::StrCat(
       "the engine has not ended step ", request.step(), " after ", absl::FormatDuration(timeout),
       progress.refused != 0 ? ". One was refused, as it had another step's message, or replayed a "
-                              "plan or graph after Recover had replaced it"
+                              "descriptor or graph after Recover had replaced it"
                             : "",
       "; try again, or call Recover if it is dead"));
 }

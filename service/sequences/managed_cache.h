@@ -57,13 +57,13 @@ class ManagedCache {
   absl::Status Read(uint64_t offset, void* data, size_t bytes);
   // Sets the member at `offset` of each view's kernels::ViewRecord to 0.
   absl::Status ClearRecords(size_t offset);
-  // Lets the next rows decide the FP8 scales, if `plan` holds the only rows that there are.
-  absl::Status ForgetScales(const SequenceTable::StepPlan& plan)
+  // Lets the next rows decide the FP8 scales, if `descriptor` holds the only rows that there are.
+  absl::Status ForgetScales(const SequenceTable::StepDescriptor& descriptor)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Why a step that ended so must not count, or nothing.
   absl::StatusOr<std::string> Objection(kernels::StepOutcome outcome)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Describe(const SequenceTable::StepPlan& plan, v1::Step& step) const;
+  void Describe(const SequenceTable::StepDescriptor& descriptor, v1::Step& step) const;
 
   const Cache& cache_;
   runtime::Stream& stream_;

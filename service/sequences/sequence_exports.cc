@@ -33,7 +33,7 @@ auto* FindIndex(Pages& pages, uint32_t index) {
 
 }  // namespace
 
-absl::StatusOr<SequenceTable::Held> SequenceTable::Outline(
+absl::StatusOr<SequenceTable::PageSet> SequenceTable::PagesNeeded(
     const v1::ExportedSequence& description) const {
   const std::vector<uint32_t> lengths = Lengths(description);
   if (description.length() > spec_.max_context()) {
@@ -50,7 +50,7 @@ absl::StatusOr<SequenceTable::Held> SequenceTable::Outline(
   if (std::cmp_greater(description.token_ids_size(), description.length())) {
     return absl::DataLossError("token_ids are more than the length");
   }
-  Held held(pools_.size());
+  PageSet held(pools_.size());
   for (size_t p = 0; p < pools_.size(); ++p) {
     const PoolRule& rule = pools_[p].rule();
     uint32_t done = 0;
@@ -72,10 +72,10 @@ absl::StatusOr<SequenceTable::Held> SequenceTable::Outline(
   return held;
 }
 
-absl::StatusOr<SequenceTable::Held> SequenceTable::Hold(uint64_t id,
-                                                        v1::ExportedSequence& description) {
+absl::StatusOr<SequenceTable::PageSet> SequenceTable::Hold(uint64_t id,
+                                                           v1::ExportedSequence& description) {
   ABSL_ASSIGN_OR_RETURN(const Sequence* sequence, Settled(id));
-  std::vector<const Point*> points = {&sequence->previous, &sequence->committed};
+  std::vector<const ResumePoint*> points = {&sequence->previous, &sequence->committed};
   description.set_key(sequence->key);
   description.set_length(sequence->committed.length);
   description.set_previous_length(sequence->previous.length);
@@ -84,10 +84,10 @@ absl::StatusOr<SequenceTable::Held> SequenceTable::Hold(uint64_t id,
     description.add_checkpoints(length);
     points.push_back(&point);
   }
-  ABSL_ASSIGN_OR_RETURN(Held held, Outline(description));
+  ABSL_ASSIGN_OR_RETURN(PageSet held, PagesNeeded(description));
   // A later point's page is the earlier one's, or a copy of it with more rows.
-  std::ranges::sort(points, {}, &Point::length);
-  for (const Point* point : points) {
+  std::ranges::sort(points, {}, &ResumePoint::length);
+  for (const ResumePoint* point : points) {
     for (const PageEntry& entry : point->entries) {
       FindIndex(held[entry.pool], entry.index)->page = entry.page;
     }
@@ -105,7 +105,7 @@ std::optional<uint64_t> SequenceTable::FindImported(std::string_view key, uint64
   return Repeated(key, origin | 2);
 }
 
-absl::Status SequenceTable::Take(Held& pages) {
+absl::Status SequenceTable::Take(PageSet& pages) {
   std::array<uint32_t, kernels::kMaxPools> wanted = {};
   for (size_t p = 0; p < pools_.size(); ++p) {
     wanted[p] = std::ranges::count(pages[p], 0, &LivePage::page);
@@ -124,13 +124,13 @@ absl::Status SequenceTable::Take(Held& pages) {
 }
 
 absl::StatusOr<uint64_t> SequenceTable::Adopt(const v1::ExportedSequence& description,
-                                              bool appendable, Held& outline) {
+                                              bool appendable, PageSet& needed) {
   ABSL_RETURN_IF_ERROR(CheckNewKey(description.key()));
-  ABSL_RETURN_IF_ERROR(Take(outline));
+  ABSL_RETURN_IF_ERROR(Take(needed));
 
   std::vector<PageEntry> entries;
   for (uint32_t p = 0; p < pools_.size(); ++p) {
-    for (const LivePage& live : outline[p]) {
+    for (const LivePage& live : needed[p]) {
       entries.push_back({.index = live.index, .pool = p, .page = live.page});
     }
   }
@@ -146,7 +146,7 @@ absl::StatusOr<uint64_t> SequenceTable::Adopt(const v1::ExportedSequence& descri
   }
   PagePool& context = pools_[kContextPool];
   for (uint32_t i = 0; i < context.rule().Index(description.length()); ++i) {
-    sequence.context.push_back(outline[kContextPool][i].page);
+    sequence.context.push_back(needed[kContextPool][i].page);
     context.Ref(sequence.context.back());
   }
   return sequence.id;
@@ -166,7 +166,7 @@ void SequenceTable::Restored(uint64_t id, bool owns_tail) {
   sequence.owns_tail = owns_tail;
 }
 
-void SequenceTable::Drop(const Held& held) {
+void SequenceTable::Drop(const PageSet& held) {
   for (size_t p = 0; p < held.size(); ++p) {
     for (const LivePage& live : held[p]) pools_[p].Unref(live.page, last_step_);
   }

@@ -27,8 +27,8 @@ uint32_t CheckpointOf(const v1::AppendRequest& request, int i) {
 }  // namespace
 
 std::span<const PageEntry> SequenceTable::HeldBy(const Step& step, uint32_t member) {
-  const StepRequest& request = step.plan.requests[member];
-  const PageEntry* entries = step.plan.entries.data();
+  const StepRequest& request = step.descriptor.requests[member];
+  const PageEntry* entries = step.descriptor.entries.data();
   return {entries + step.members[member].first_held,
           entries + request.first_entry + request.entries};
 }
@@ -96,9 +96,9 @@ absl::Status SequenceTable::CheckMember(const v1::AppendRequest& request, int i,
 }
 
 // Lists the pages that the sequence reads or writes in the step, and notes in wanted_ the new ones.
-void SequenceTable::PlanMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint,
-                               Step& step) {
-  std::vector<PageEntry>& entries = step.plan.entries;
+void SequenceTable::AddMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint,
+                              Step& step) {
+  std::vector<PageEntry>& entries = step.descriptor.entries;
   const uint32_t first_entry = entries.size();
   for (uint32_t i = sequence.synced; i < sequence.context.size(); ++i) {
     entries.push_back({.index = i, .pool = kContextPool, .page = sequence.context[i]});
@@ -142,63 +142,64 @@ void SequenceTable::PlanMember(const Sequence& sequence, uint32_t tokens, uint32
     }
   }
 
-  kernels::StepHeader& header = step.plan.header;
-  step.plan.requests.push_back({.row = Row(sequence.id),
-                                .start = start,
-                                .tokens = tokens,
-                                .first_token = header.tokens,
-                                .first_entry = first_entry,
-                                .entries = static_cast<uint32_t>(entries.size()) - first_entry});
+  kernels::StepHeader& header = step.descriptor.header;
+  step.descriptor.requests.push_back(
+      {.row = Row(sequence.id),
+       .start = start,
+       .tokens = tokens,
+       .first_token = header.tokens,
+       .first_entry = first_entry,
+       .entries = static_cast<uint32_t>(entries.size()) - first_entry});
   header.tokens += tokens;
 }
 
-// Makes a planned step hold its pages, and its sequences go on from it.
+// Makes a drafted step hold its pages, and its sequences go on from it.
 void SequenceTable::TakePages(Step& step) {
-  StepPlan& plan = step.plan;
+  StepDescriptor& descriptor = step.descriptor;
   // Only what a step shares with earlier points has a page yet.
-  for (const Wanted& wanted : wanted_) plan.entries[wanted.entry].page = 0;
+  for (const Wanted& wanted : wanted_) descriptor.entries[wanted.entry].page = 0;
   for (uint32_t i = 0; i < step.members.size(); ++i) {
     for (const PageEntry& entry : HeldBy(step, i)) {
       if (entry.page != 0) pools_[entry.pool].Ref(entry.page);
     }
-    Sequence& sequence = sequences_[plan.requests[i].row];
-    sequence.scheduled += plan.requests[i].tokens;
-    sequence.head_slot = plan.header.step % kernels::kStepSlots;
+    Sequence& sequence = sequences_[descriptor.requests[i].row];
+    sequence.scheduled += descriptor.requests[i].tokens;
+    sequence.head_slot = descriptor.header.step % kernels::kStepSlots;
     sequence.head_member = i;
     sequence.synced = sequence.context.size();
     sequence.origin = 0;
   }
   for (const Wanted& wanted : wanted_) {
-    PageEntry& entry = plan.entries[wanted.entry];
+    PageEntry& entry = descriptor.entries[wanted.entry];
     entry.page = pools_[entry.pool].TakeForStep();
     if (wanted.copy_of == 0) continue;
-    plan.copies.push_back({.pool = entry.pool,
-                           .from = static_cast<uint32_t>(wanted.copy_of),
-                           .to = static_cast<uint32_t>(entry.page)});
+    descriptor.copies.push_back({.pool = entry.pool,
+                                 .from = static_cast<uint32_t>(wanted.copy_of),
+                                 .to = static_cast<uint32_t>(entry.page)});
   }
-  plan.header.entries = plan.entries.size();
-  plan.header.copies = plan.copies.size();
+  descriptor.header.entries = descriptor.entries.size();
+  descriptor.header.copies = descriptor.copies.size();
 }
 
-absl::StatusOr<const SequenceTable::StepPlan*> SequenceTable::AppendAgain(
+absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::AppendAgain(
     const v1::AppendRequest& request) {
   const Step& step = Slot(request.step());
-  const kernels::StepHeader& header = step.plan.header;
+  const kernels::StepHeader& header = step.descriptor.header;
   bool same = request.step() > last_committed_ && request.step() <= last_step_ &&
               std::cmp_equal(request.sequences_size(), header.sequences) &&
               std::max(request.pad_tokens(), header.tokens) == header.padded_tokens &&
               std::max(request.pad_sequences(), header.sequences) == header.padded_sequences;
   for (int i = 0; same && i < request.sequences_size(); ++i) {
     same = request.sequences(i) == step.members[i].id &&
-           request.tokens(i) == step.plan.requests[i].tokens &&
+           request.tokens(i) == step.descriptor.requests[i].tokens &&
            CheckpointOf(request, i) == step.members[i].checkpoint;
   }
-  if (same) return &step.plan;
+  if (same) return &step.descriptor;
   return absl::FailedPreconditionError(
       absl::StrCat("step is ", request.step(), ", but the next step is ", last_step_ + 1));
 }
 
-absl::StatusOr<const SequenceTable::StepPlan*> SequenceTable::Append(
+absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::Append(
     const v1::AppendRequest& request) {
   ABSL_RETURN_IF_ERROR(CheckBatch(request));
   if (request.step() != last_step_ + 1) return AppendAgain(request);
@@ -209,29 +210,30 @@ absl::StatusOr<const SequenceTable::StepPlan*> SequenceTable::Append(
   }
 
   ++appends_;
-  StepPlan& plan = draft_.plan;
-  plan.header = {.step = request.step(),
-                 .sequences = static_cast<uint32_t>(request.sequences_size())};
-  plan.requests.clear();
-  plan.entries.clear();
-  plan.copies.clear();
+  StepDescriptor& descriptor = draft_.descriptor;
+  descriptor.header = {.step = request.step(),
+                       .sequences = static_cast<uint32_t>(request.sequences_size())};
+  descriptor.requests.clear();
+  descriptor.entries.clear();
+  descriptor.copies.clear();
   draft_.members.clear();
   wanted_.clear();
   for (int i = 0; i < request.sequences_size(); ++i) {
     Sequence* sequence = Lookup(request.sequences(i));
     ABSL_RETURN_IF_ERROR(CheckMember(request, i, sequence));
     sequence->seen = appends_;
-    PlanMember(*sequence, request.tokens(i), CheckpointOf(request, i), draft_);
+    AddMember(*sequence, request.tokens(i), CheckpointOf(request, i), draft_);
   }
-  plan.header.padded_sequences = std::max(plan.header.sequences, request.pad_sequences());
-  plan.header.padded_tokens = std::max(plan.header.tokens, request.pad_tokens());
+  descriptor.header.padded_sequences =
+      std::max(descriptor.header.sequences, request.pad_sequences());
+  descriptor.header.padded_tokens = std::max(descriptor.header.tokens, request.pad_tokens());
 
-  ABSL_RETURN_IF_ERROR(CheckStepPages(plan));
+  ABSL_RETURN_IF_ERROR(CheckStepPages(descriptor));
 
   TakePages(draft_);
   Step& step = Slot(++last_step_);
   std::swap(step, draft_);
-  return &step.plan;
+  return &step.descriptor;
 }
 
 absl::StatusOr<bool> SequenceTable::CheckCommit(const v1::CommitRequest& request) const {
@@ -241,7 +243,7 @@ absl::StatusOr<bool> SequenceTable::CheckCommit(const v1::CommitRequest& request
         absl::StrCat("step is ", request.step(), ", which has not been scheduled"));
   }
   if (request.step() <= last_committed_) {
-    if (step.plan.header.step == request.step()) return false;
+    if (step.descriptor.header.step == request.step()) return false;
     return absl::AlreadyExistsError(
         absl::StrCat("step is ", request.step(), ", which was settled long ago"));
   }
@@ -254,7 +256,7 @@ absl::StatusOr<bool> SequenceTable::CheckCommit(const v1::CommitRequest& request
   ABSL_RETURN_IF_ERROR(CheckCount("accepted", request.accepted_size(), step.members.size()));
   for (int i = 0; i < request.accepted_size(); ++i) {
     const uint32_t accepted = request.accepted(i);
-    const uint32_t tokens = step.plan.requests[i].tokens;
+    const uint32_t tokens = step.descriptor.requests[i].tokens;
     if (accepted == 0 || accepted == tokens) continue;
     if (accepted < tokens && tokens <= spec_.max_draft_tokens()) continue;
     return absl::InvalidArgumentError(absl::StrCat(
@@ -299,22 +301,22 @@ absl::Status SequenceTable::Commit(const v1::CommitRequest& request, bool aborte
     step.result.Clear();
     for (uint32_t i = 0; i < step.members.size(); ++i) {
       const Member& member = step.members[i];
-      const StepRequest& planned = step.plan.requests[i];
+      const StepRequest& asked = step.descriptor.requests[i];
       const std::span<const PageEntry> held = HeldBy(step, i);
       Sequence* sequence = Lookup(member.id);
       const bool live = sequence != nullptr && sequence->epoch == member.epoch;
-      uint32_t accepted = request.accepted().empty() ? planned.tokens : request.accepted(i);
+      uint32_t accepted = request.accepted().empty() ? asked.tokens : request.accepted(i);
       if (aborted || !live) accepted = 0;
 
       if (accepted == 0) {
         for (const PageEntry& entry : held) Unref(entry);
       } else {
-        if (member.checkpoint != 0 && member.checkpoint <= planned.start + accepted) {
+        if (member.checkpoint != 0 && member.checkpoint <= asked.start + accepted) {
           sequence->checkpoints.emplace(member.checkpoint, Select(held, member.checkpoint));
         }
-        Accept(*sequence, held, planned.start + accepted);
+        Accept(*sequence, held, asked.start + accepted);
       }
-      if (live && accepted < planned.tokens) VoidSteps(*sequence);
+      if (live && accepted < asked.tokens) VoidSteps(*sequence);
       // A step that failed may not have begun, and so not have filled the device's page table.
       if (aborted && sequence != nullptr) sequence->synced = 0;
       if (!live) step.result.add_dropped(i);

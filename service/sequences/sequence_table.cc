@@ -114,7 +114,7 @@ v1::ListSequencesResponse SequenceTable::List(std::string_view after_key, int li
   return response;
 }
 
-void SequenceTable::Clear(Point& point) {
+void SequenceTable::Clear(ResumePoint& point) {
   for (const PageEntry& entry : point.entries) Unref(entry);
   point.length = 0;
   point.entries.resize(0);  // Unlike clear, this keeps the memory.
@@ -179,9 +179,10 @@ SequenceTable::Ranges SequenceTable::Needed(uint32_t length) const {
   return ranges;
 }
 
-SequenceTable::Point SequenceTable::Select(std::span<const PageEntry> entries, uint32_t length) {
+SequenceTable::ResumePoint SequenceTable::Select(std::span<const PageEntry> entries,
+                                                 uint32_t length) {
   const Ranges needed = Needed(length);
-  Point point = {.length = length};
+  ResumePoint point = {.length = length};
   for (const PageEntry& entry : entries) {
     if (!needed[entry.pool].Contains(entry.index)) continue;
     point.entries.push_back(entry);
@@ -190,17 +191,17 @@ SequenceTable::Point SequenceTable::Select(std::span<const PageEntry> entries, u
   return point;
 }
 
-absl::StatusOr<SequenceTable::Point> SequenceTable::PointAt(const Sequence& sequence,
-                                                            uint32_t length) {
-  const Point& committed = sequence.committed;
+absl::StatusOr<SequenceTable::ResumePoint> SequenceTable::ResumePointAt(const Sequence& sequence,
+                                                                        uint32_t length) {
+  const ResumePoint& committed = sequence.committed;
   if (length > committed.length) {
     return absl::OutOfRangeError(absl::StrCat("length is ", length, ", but the sequence has ",
                                               committed.length, " committed tokens"));
   }
-  const Point start;
-  const Point* below = &start;
-  const Point* above = &committed;
-  const auto consider = [&](const Point& point) {
+  const ResumePoint start;
+  const ResumePoint* below = &start;
+  const ResumePoint* above = &committed;
+  const auto consider = [&](const ResumePoint& point) {
     if (point.length <= length && point.length > below->length) below = &point;
     if (point.length > length && point.length < above->length) above = &point;
   };
@@ -228,7 +229,8 @@ absl::StatusOr<uint64_t> SequenceTable::Fork(uint64_t id, std::string_view key,
   if (const auto child = Repeated(key, origin)) return *child;
   ABSL_ASSIGN_OR_RETURN(const Sequence* parent, Settled(id));
   ABSL_RETURN_IF_ERROR(CheckNewKey(key));
-  ABSL_ASSIGN_OR_RETURN(Point point, PointAt(*parent, length.value_or(parent->committed.length)));
+  ABSL_ASSIGN_OR_RETURN(ResumePoint point,
+                        ResumePointAt(*parent, length.value_or(parent->committed.length)));
 
   Sequence& child = Add(key, origin);
   child.owns_tail = false;
@@ -246,7 +248,7 @@ absl::StatusOr<uint64_t> SequenceTable::Fork(uint64_t id, std::string_view key,
 absl::Status SequenceTable::Truncate(uint64_t id, uint32_t length) {
   ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
   if (length != sequence->committed.length) {
-    ABSL_ASSIGN_OR_RETURN(Point point, PointAt(*sequence, length));
+    ABSL_ASSIGN_OR_RETURN(ResumePoint point, ResumePointAt(*sequence, length));
     Shorten(*sequence, pools_[kContextPool].rule().Index(length));
     Clear(sequence->committed);
     Clear(sequence->previous);
@@ -270,7 +272,7 @@ absl::Status SequenceTable::Pin(uint64_t id, uint32_t length) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the sequence has ", kMaxCheckpoints, " checkpoints, which is the limit"));
   }
-  ABSL_ASSIGN_OR_RETURN(Point point, PointAt(*sequence, length));
+  ABSL_ASSIGN_OR_RETURN(ResumePoint point, ResumePointAt(*sequence, length));
   sequence->checkpoints.emplace(length, std::move(point));
   return absl::OkStatus();
 }
@@ -297,13 +299,13 @@ absl::Status SequenceTable::CheckPages(const std::array<uint32_t, kernels::kMaxP
       absl::StrCat("out of pages: ", absl::StrJoin(problems, "; ")));
 }
 
-absl::Status SequenceTable::CheckStepPages(const StepPlan& plan) const {
+absl::Status SequenceTable::CheckStepPages(const StepDescriptor& descriptor) const {
   std::array<uint32_t, kernels::kMaxPools> counts = {};
-  for (const Wanted& wanted : wanted_) ++counts[plan.entries[wanted.entry].pool];
+  for (const Wanted& wanted : wanted_) ++counts[descriptor.entries[wanted.entry].pool];
   absl::Status status = CheckPages(counts, /*idle=*/false);
   if (!absl::IsResourceExhausted(status)) return status;
   const PagePool& context = pools_[kContextPool];
-  for (const kernels::StepRequest& request : plan.requests) {
+  for (const kernels::StepRequest& request : descriptor.requests) {
     const Sequence& sequence = sequences_[request.row];
     // Until its next commit, a sequence that has to copy its last page holds both.
     const bool twice = !sequence.owns_tail && request.start == sequence.committed.length &&

@@ -28,7 +28,7 @@ class SequenceTable {
   static constexpr size_t kMaxCheckpoints = 1024;  // Of one sequence.
 
   // A step, as it goes into its slot of the ring.
-  struct StepPlan {
+  struct StepDescriptor {
     kernels::StepHeader header = {};
     std::vector<kernels::StepRequest> requests;
     std::vector<kernels::PageEntry> entries;
@@ -43,7 +43,7 @@ class SequenceTable {
     uint32_t end;
   };
   // For each pool, ascending. Each holds a reference until it is given to Drop.
-  using Held = std::vector<std::vector<LivePage>>;
+  using PageSet = std::vector<std::vector<LivePage>>;
 
   // Ids count up from `first_serial`, which is below 2^47.
   SequenceTable(const v1::Model& model, uint64_t first_serial);
@@ -66,8 +66,8 @@ class SequenceTable {
   // Whether any sequence has committed tokens.
   bool HasTokens() const;
 
-  // The plan stays valid until the next call.
-  absl::StatusOr<const StepPlan*> Append(const v1::AppendRequest& request);
+  // The descriptor stays valid until the next call.
+  absl::StatusOr<const StepDescriptor*> Append(const v1::AppendRequest& request);
   // Whether Commit would take the request, if the step is yet to be committed; false if it has
   // been.
   absl::StatusOr<bool> CheckCommit(const v1::CommitRequest& request) const;
@@ -80,19 +80,19 @@ class SequenceTable {
   uint64_t last_step() const { return last_step_; }
 
   // Takes all that the sequence has committed, and says what that is.
-  absl::StatusOr<Held> Hold(uint64_t id, v1::ExportedSequence& description);
+  absl::StatusOr<PageSet> Hold(uint64_t id, v1::ExportedSequence& description);
   // The pages that such a sequence has, without their numbers. Errors start with the field's name.
-  absl::StatusOr<Held> Outline(const v1::ExportedSequence& description) const;
+  absl::StatusOr<PageSet> PagesNeeded(const v1::ExportedSequence& description) const;
   // The sequence that an earlier import of the same `origin` made, if it is unchanged.
   std::optional<uint64_t> FindImported(std::string_view key, uint64_t origin) const;
   // Holds `pages`, with an idle page for each that has no number yet.
-  absl::Status Take(Held& pages);
-  // Takes `outline`, and makes a sequence of it that is still arriving. Only if it is `appendable`
+  absl::Status Take(PageSet& pages);
+  // Takes `needed`, and makes a sequence of it that is still arriving. Only if it is `appendable`
   // does it take steps before Arrived.
   absl::StatusOr<uint64_t> Adopt(const v1::ExportedSequence& description, bool appendable,
-                                 Held& outline);
+                                 PageSet& needed);
   void Arrived(uint64_t id, uint64_t origin);
-  void Drop(const Held& held);
+  void Drop(const PageSet& held);
   // For a sequence that is stored together with those that share its pages. `id` names one.
   bool OwnsTail(uint64_t id) const { return sequences_[Row(id)].owns_tail; }
   void Restored(uint64_t id, bool owns_tail);
@@ -106,7 +106,7 @@ class SequenceTable {
 
   // A length that a sequence can go on from. It holds a reference to each page that
   // PoolRule::Needed names, sorted by pool and index.
-  struct Point {
+  struct ResumePoint {
     uint32_t length = 0;
     Entries entries;
   };
@@ -124,10 +124,10 @@ class SequenceTable {
     bool owns_tail = true;
     bool arriving = false;
     bool appendable = true;
-    Point committed;
-    Point previous;
+    ResumePoint committed;
+    ResumePoint previous;
     std::vector<int32_t> context;  // The full pages of the context pool, with a reference each.
-    std::map<uint32_t, Point> checkpoints;
+    std::map<uint32_t, ResumePoint> checkpoints;
     std::vector<uint32_t> token_ids;  // Of its first tokens, up to `scheduled`.
     std::string key;
     uint64_t origin = 0;  // Tells the request that made it, until it changes.
@@ -142,12 +142,12 @@ class SequenceTable {
     uint32_t checkpoint;
   };
   struct Step {
-    StepPlan plan;
+    StepDescriptor descriptor;
     std::vector<Member> members;
     absl::Status failure;       // Once it is committed,
     v1::CommitResponse result;  // for a caller that asks again.
   };
-  // An entry of the step being planned that needs a page, and the page to copy into it, or 0.
+  // An entry of the step being drafted that needs a page, and the page to copy into it, or 0.
   struct Wanted {
     uint32_t entry;
     int32_t copy_of;
@@ -168,23 +168,23 @@ class SequenceTable {
   Sequence& Add(std::string_view key, uint64_t origin);
 
   // The result holds references of its own.
-  absl::StatusOr<Point> PointAt(const Sequence& sequence, uint32_t length);
-  Point Select(std::span<const kernels::PageEntry> entries, uint32_t length);
+  absl::StatusOr<ResumePoint> ResumePointAt(const Sequence& sequence, uint32_t length);
+  ResumePoint Select(std::span<const kernels::PageEntry> entries, uint32_t length);
   Ranges Needed(uint32_t length) const;
   void Unref(const kernels::PageEntry& entry) { pools_[entry.pool].Unref(entry.page, last_step_); }
-  void Clear(Point& point);
+  void Clear(ResumePoint& point);
   void Shorten(Sequence& sequence, uint32_t pages);
   static void VoidSteps(Sequence& sequence);
   absl::Status CheckPages(const std::array<uint32_t, kernels::kMaxPools>& wanted, bool idle) const;
-  // The same for a step that is planned, and whose new pages are in wanted_.
-  absl::Status CheckStepPages(const StepPlan& plan) const;
+  // The same for a step that is drafted, and whose new pages are in wanted_.
+  absl::Status CheckStepPages(const StepDescriptor& descriptor) const;
 
   Step& Slot(uint64_t step) { return steps_[step % kernels::kStepSlots]; }
   static std::span<const kernels::PageEntry> HeldBy(const Step& step, uint32_t member);
-  absl::StatusOr<const StepPlan*> AppendAgain(const v1::AppendRequest& request);
+  absl::StatusOr<const StepDescriptor*> AppendAgain(const v1::AppendRequest& request);
   absl::Status CheckBatch(const v1::AppendRequest& request) const;
   absl::Status CheckMember(const v1::AppendRequest& request, int i, const Sequence* sequence) const;
-  void PlanMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint, Step& step);
+  void AddMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint, Step& step);
   void TakePages(Step& step);
   void Accept(Sequence& sequence, std::span<const kernels::PageEntry> held, uint32_t length);
 

@@ -40,8 +40,8 @@ uint64_t SizeWorkspace(const Options& options, const std::vector<v1::CreateCache
   uint64_t bytes = MiB(kDefaultWorkspaceMib);
   const auto cover = [&](const v1::CreateCacheRequest& request) {
     // Creating the cache reports a failure.
-    const absl::StatusOr<ModelPlan> plan = PlanModel(request.model());
-    if (plan.ok()) bytes = std::max(bytes, RoundUp(WorkspaceBytes(plan->model), MiB(2)));
+    const absl::StatusOr<ModelLayout> layout = LayOutModel(request.model());
+    if (layout.ok()) bytes = std::max(bytes, RoundUp(WorkspaceBytes(layout->model), MiB(2)));
   };
   for (const auto& request : declared) cover(request);
   for (const auto& cache : saved) cover(cache.request);

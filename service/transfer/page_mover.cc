@@ -14,10 +14,10 @@ namespace {
 using kernels::PackPages;
 using kernels::PageVector;
 
-// The plan's tables come first, and the rest is the buffer. Copying that takes about a millisecond,
-// which is long beside the gaps between a launch and a copy.
+// The layout's tables come first, and the rest is the buffer. Copying that takes about a
+// millisecond, which is long beside the gaps between a launch and a copy.
 constexpr uint64_t kMemoryBytes = 64 << 20;
-static_assert(PagePlan::kMaxPages * sizeof(PackPages::Page) <= kMemoryBytes / 4);
+static_assert(TransferLayout::kMaxPages * sizeof(PackPages::Page) <= kMemoryBytes / 4);
 
 // A long transfer lets others in after so many vectors, which is 1 GiB.
 constexpr uint64_t kTurnVectors = uint64_t{1} << 26;
@@ -32,19 +32,19 @@ absl::StatusOr<std::unique_ptr<PageMover>> PageMover::Create(runtime::Device& de
   return mover;
 }
 
-absl::Status PageMover::Pack(const PagePlan& plan, uint64_t begin, uint64_t end, std::byte* to,
-                             std::span<uint64_t> checksums) {
-  return Move(PackPages::Mode::kPack, plan, begin, end, to, nullptr, checksums);
+absl::Status PageMover::Pack(const TransferLayout& layout, uint64_t begin, uint64_t end,
+                             std::byte* to, std::span<uint64_t> checksums) {
+  return Move(PackPages::Mode::kPack, layout, begin, end, to, nullptr, checksums);
 }
 
-absl::Status PageMover::Unpack(const PagePlan& plan, uint64_t begin, uint64_t end,
+absl::Status PageMover::Unpack(const TransferLayout& layout, uint64_t begin, uint64_t end,
                                const std::byte* from, std::span<uint64_t> checksums) {
-  return Move(PackPages::Mode::kUnpack, plan, begin, end, nullptr, from, checksums);
+  return Move(PackPages::Mode::kUnpack, layout, begin, end, nullptr, from, checksums);
 }
 
-absl::Status PageMover::Copy(const PagePlan& plan) {
-  std::vector<uint64_t> unused(plan.layers.size());
-  return Move(PackPages::Mode::kCopy, plan, 0, plan.vectors(), nullptr, nullptr, unused);
+absl::Status PageMover::Copy(const TransferLayout& layout) {
+  std::vector<uint64_t> unused(layout.layers.size());
+  return Move(PackPages::Mode::kCopy, layout, 0, layout.vectors(), nullptr, nullptr, unused);
 }
 
 absl::Status PageMover::CopyBytes(void* to, const void* from, size_t bytes) {
@@ -53,15 +53,15 @@ absl::Status PageMover::CopyBytes(void* to, const void* from, size_t bytes) {
   return stream_->Synchronize();
 }
 
-absl::Status PageMover::Move(PackPages::Mode mode, const PagePlan& plan, uint64_t begin,
+absl::Status PageMover::Move(PackPages::Mode mode, const TransferLayout& layout, uint64_t begin,
                              uint64_t end, std::byte* to, const std::byte* from,
                              std::span<uint64_t> checksums) {
   // The checksums start as zeros. Then come the runs and the pages.
   const uint64_t runs_at = RoundUp(checksums.size_bytes(), 256);
-  const uint64_t pages_at = runs_at + RoundUp(std::span(plan.runs).size_bytes(), 256);
-  std::vector<std::byte> tables(pages_at + RoundUp(std::span(plan.pages).size_bytes(), 256));
-  std::ranges::copy(std::as_bytes(std::span(plan.runs)), tables.data() + runs_at);
-  std::ranges::copy(std::as_bytes(std::span(plan.pages)), tables.data() + pages_at);
+  const uint64_t pages_at = runs_at + RoundUp(std::span(layout.runs).size_bytes(), 256);
+  std::vector<std::byte> tables(pages_at + RoundUp(std::span(layout.pages).size_bytes(), 256));
+  std::ranges::copy(std::as_bytes(std::span(layout.runs)), tables.data() + runs_at);
+  std::ranges::copy(std::as_bytes(std::span(layout.pages)), tables.data() + pages_at);
   CHECK_LT(tables.size(), kMemoryBytes / 2);
   const uint64_t buffer_vectors = (kMemoryBytes - tables.size()) / sizeof(PageVector);
   std::vector<uint64_t> sums(checksums.size());
@@ -73,7 +73,7 @@ absl::Status PageMover::Move(PackPages::Mode mode, const PagePlan& plan, uint64_
     for (uint64_t at = first; at < last; at += buffer_vectors) {
       const PackPages op = {.mode = mode,
                             .runs = reinterpret_cast<const PackPages::Run*>(device + runs_at),
-                            .run_count = static_cast<uint32_t>(plan.runs.size()),
+                            .run_count = static_cast<uint32_t>(layout.runs.size()),
                             .pages = reinterpret_cast<const PackPages::Page*>(device + pages_at),
                             .begin = at,
                             .end = std::min(last, at + buffer_vectors),

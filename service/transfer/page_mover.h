@@ -19,25 +19,25 @@ namespace attnprep::service {
 // moves the buffer, so the GPU's cores are busy for a small part of a transfer.
 //
 // Methods return when the work is done. [begin, end) are vectors of the payload, and their terms
-// are added to `checksums`, which has one for each of the plan's layers. Thread-safe.
+// are added to `checksums`, which has one for each of the layout's layers. Thread-safe.
 class PageMover {
  public:
   static absl::StatusOr<std::unique_ptr<PageMover>> Create(runtime::Device& device,
                                                            kernels::Context context);
 
   // `to` is host or device memory, or null to take only the checksums.
-  absl::Status Pack(const PagePlan& plan, uint64_t begin, uint64_t end, std::byte* to,
+  absl::Status Pack(const TransferLayout& layout, uint64_t begin, uint64_t end, std::byte* to,
                     std::span<uint64_t> checksums);
   // `from` is host or device memory, or null for zeros.
-  absl::Status Unpack(const PagePlan& plan, uint64_t begin, uint64_t end, const std::byte* from,
-                      std::span<uint64_t> checksums);
-  absl::Status Copy(const PagePlan& plan);
+  absl::Status Unpack(const TransferLayout& layout, uint64_t begin, uint64_t end,
+                      const std::byte* from, std::span<uint64_t> checksums);
+  absl::Status Copy(const TransferLayout& layout);
   // Between any two memories.
   absl::Status CopyBytes(void* to, const void* from, size_t bytes);
 
  private:
   explicit PageMover(kernels::Context context) : context_(context) {}
-  absl::Status Move(kernels::PackPages::Mode mode, const PagePlan& plan, uint64_t begin,
+  absl::Status Move(kernels::PackPages::Mode mode, const TransferLayout& layout, uint64_t begin,
                     uint64_t end, std::byte* to, const std::byte* from,
                     std::span<uint64_t> checksums);
 

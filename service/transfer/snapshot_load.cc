@@ -29,7 +29,7 @@ namespace {
 
 namespace files = snapshot_files;
 namespace fs = std::filesystem;
-using Held = SequenceTable::Held;
+using PageSet = SequenceTable::PageSet;
 
 absl::Status ImportFile(const fs::path& path, absl::StatusOr<std::unique_ptr<Importer>> importer) {
   ABSL_RETURN_IF_ERROR(importer.status());
@@ -91,12 +91,12 @@ class SegmentLoader {
   }
 
  private:
-  void Drop(const Held& pages) {
+  void Drop(const PageSet& pages) {
     managed_.WithTable([&](SequenceTable& table) { table.Drop(pages); });
   }
 
   absl::Status ReadSegment(uint32_t number) {
-    Held pages;
+    PageSet pages;
     for (const v1::SnapshotPages& pool :
          snapshot_.index().segments(static_cast<int>(number)).pools()) {
       auto& live = pages.emplace_back();
@@ -116,30 +116,30 @@ class SegmentLoader {
 
   absl::Status Assemble(const Snapshot::Sequence& sequence, const std::vector<uint32_t>& fresh) {
     const v1::ExportedSequence& description = sequence.record.sequence();
-    ABSL_ASSIGN_OR_RETURN(Held outline, managed_.WithTable([&](const SequenceTable& table) {
-      return table.Outline(description);
+    ABSL_ASSIGN_OR_RETURN(PageSet needed, managed_.WithTable([&](const SequenceTable& table) {
+      return table.PagesNeeded(description);
     }));
     for (const uint32_t segment : fresh) ABSL_RETURN_IF_ERROR(ReadSegment(segment));
-    for (size_t p = 0; p < outline.size(); ++p) {
+    for (size_t p = 0; p < needed.size(); ++p) {
       for (const uint32_t segment : sequence.segments) {
         for (const SequenceTable::LivePage& stored : loaded_.at(segment)[p]) {
-          const auto it = std::ranges::lower_bound(outline[p], stored.index, {},
+          const auto it = std::ranges::lower_bound(needed[p], stored.index, {},
                                                    &SequenceTable::LivePage::index);
-          if (it != outline[p].end() && it->index == stored.index && stored.first <= it->first &&
+          if (it != needed[p].end() && it->index == stored.index && stored.first <= it->first &&
               it->end <= stored.end) {
             it->page = stored.page;
           }
         }
       }
-      if (std::ranges::count(outline[p], 0, &SequenceTable::LivePage::page) > 0) {
+      if (std::ranges::count(needed[p], 0, &SequenceTable::LivePage::page) > 0) {
         return absl::DataLossError("the snapshot lacks rows that it needs");
       }
     }
     return managed_.WithTable([&](SequenceTable& table) -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const uint64_t id,
-                            table.Adopt(description, /*appendable=*/true, outline));
+                            table.Adopt(description, /*appendable=*/true, needed));
       table.Restored(id, sequence.record.owns_tail());
-      table.Drop(outline);
+      table.Drop(needed);
       return absl::OkStatus();
     });
   }
@@ -148,7 +148,7 @@ class SegmentLoader {
   const SequenceStore::Handle& handle_;
   ManagedCache& managed_;
   const Snapshot& snapshot_;
-  std::map<uint32_t, Held> loaded_;
+  std::map<uint32_t, PageSet> loaded_;
 };
 
 // Version 1 stores a shared page once for each sequence. This finds such pages by their contents,
@@ -159,8 +159,8 @@ class ExportLoader {
       : store_(store), handle_(handle), managed_(*handle.managed()) {}
 
   absl::Status Load(const v1::ExportedSequence& description, const fs::path& path) {
-    ABSL_ASSIGN_OR_RETURN(Held pages, managed_.WithTable([&](const SequenceTable& table) {
-      return table.Outline(description);
+    ABSL_ASSIGN_OR_RETURN(PageSet pages, managed_.WithTable([&](const SequenceTable& table) {
+      return table.PagesNeeded(description);
     }));
     ABSL_ASSIGN_OR_RETURN(const auto contents, ReadContents(pages, path));
     bool owns_tail = true;
@@ -193,7 +193,7 @@ class ExportLoader {
   // Two independent hashes of a page's place and of its bytes in all views.
   using Contents = std::pair<size_t, uint32_t>;
 
-  absl::StatusOr<std::vector<std::vector<Contents>>> ReadContents(const Held& pages,
+  absl::StatusOr<std::vector<std::vector<Contents>>> ReadContents(const PageSet& pages,
                                                                   const fs::path& path) const {
     std::vector<std::vector<Contents>> contents(pages.size());
     for (size_t p = 0; p < pages.size(); ++p) {

@@ -25,13 +25,13 @@ namespace fs = std::filesystem;
 class Segmenter {
  public:
   struct Segment {
-    SequenceTable::Held pages;
+    SequenceTable::PageSet pages;
     std::vector<uint32_t> sequences;
   };
 
   explicit Segmenter(size_t pools) : pools_(pools) {}
 
-  void Add(uint32_t sequence, const SequenceTable::Held& held) {
+  void Add(uint32_t sequence, const SequenceTable::PageSet& held) {
     absl::flat_hash_map<uint32_t, uint32_t> grown;  // From a set to that set with `sequence`.
     for (size_t p = 0; p < held.size(); ++p) {
       for (const SequenceTable::LivePage& live : held[p]) {
@@ -49,7 +49,7 @@ class Segmenter {
     std::map<uint32_t, Segment> by_set;
     for (size_t p = 0; p < pools_.size(); ++p) {
       for (const auto& [number, page] : pools_[p]) {
-        SequenceTable::Held& pages = by_set[page.holders].pages;
+        SequenceTable::PageSet& pages = by_set[page.holders].pages;
         pages.resize(pools_.size());
         pages[p].push_back(page.live);
       }

@@ -17,10 +17,10 @@ constexpr uint64_t kVectorBytes = sizeof(kernels::PageVector);
 constexpr uint64_t kPieceVectors = (1 << 20) / kVectorBytes;
 
 // `exported` has only a config and views.
-absl::Status CheckFits(v1::ExportHeader exported, const PagePlan& plan) {
+absl::Status CheckFits(v1::ExportHeader exported, const TransferLayout& layout) {
   // Comparing field by field takes as long as moving megabytes.
-  if (exported.SerializeAsString() == plan.header.SerializeAsString()) return absl::OkStatus();
-  v1::ExportHeader own = plan.header;
+  if (exported.SerializeAsString() == layout.header.SerializeAsString()) return absl::OkStatus();
+  v1::ExportHeader own = layout.header;
   for (v1::ExportHeader* header : {&exported, &own}) {
     *header->mutable_config() = StoredPart(header->config());
   }
@@ -42,27 +42,28 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(TransferStore& store,
                                                : store.sequences().Open(source.cache()));
   std::unique_ptr<Exporter> exporter(new Exporter(store, handle));
   ABSL_ASSIGN_OR_RETURN(v1::WeightsIdentity weights, handle.state->weights.Identity());
-  PagePlan& plan = exporter->plan_;
+  TransferLayout& layout = exporter->layout_;
   if (source.sequence() == 0) {
-    ABSL_ASSIGN_OR_RETURN(plan, PlanPages(*handle.cache, source.pages(), "source.pages", false));
+    ABSL_ASSIGN_OR_RETURN(layout,
+                          LayOutPages(*handle.cache, source.pages(), "source.pages", false));
   } else {
     v1::ExportedSequence sequence;
     ABSL_ASSIGN_OR_RETURN(exporter->held_, handle.managed()->WithTable([&](SequenceTable& table) {
       return table.Hold(source.sequence(), sequence);
     }));
-    ABSL_ASSIGN_OR_RETURN(plan, PlanSequence(*handle.cache, exporter->held_));
-    *plan.header.mutable_sequence() = std::move(sequence);
+    ABSL_ASSIGN_OR_RETURN(layout, LayOutSequence(*handle.cache, exporter->held_));
+    *layout.header.mutable_sequence() = std::move(sequence);
   }
-  *plan.header.mutable_weights() = std::move(weights);
+  *layout.header.mutable_weights() = std::move(weights);
   ABSL_RETURN_IF_ERROR(exporter->CompleteHeader());
   return exporter;
 }
 
 absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(TransferStore& store,
                                                          const SequenceStore::Handle& handle,
-                                                         const SequenceTable::Held& pages) {
+                                                         const SequenceTable::PageSet& pages) {
   std::unique_ptr<Exporter> exporter(new Exporter(store, handle));
-  ABSL_ASSIGN_OR_RETURN(exporter->plan_, PlanSequence(*handle.cache, pages));
+  ABSL_ASSIGN_OR_RETURN(exporter->layout_, LayOutSequence(*handle.cache, pages));
   ABSL_RETURN_IF_ERROR(exporter->CompleteHeader());
   return exporter;
 }
@@ -70,8 +71,8 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(TransferStore& store,
 absl::Status Exporter::CompleteHeader() {
   ABSL_ASSIGN_OR_RETURN(const KvScales scales,
                         ReadKvScales(*handle_.cache, store_.sequences().stream()));
-  PutKvScales(scales, plan_.header);
-  plan_.header.mutable_checksums()->resize(static_cast<int>(plan_.layers.size()), 0);
+  PutKvScales(scales, layout_.header);
+  layout_.header.mutable_checksums()->resize(static_cast<int>(layout_.layers.size()), 0);
   return absl::OkStatus();
 }
 
@@ -81,14 +82,14 @@ Exporter::~Exporter() {
 }
 
 uint64_t Exporter::bytes() const {
-  return WritePrologue(plan_.header).size() + plan_.vectors() * kVectorBytes;
+  return WritePrologue(layout_.header).size() + layout_.vectors() * kVectorBytes;
 }
 
 absl::StatusOr<std::string> Exporter::Pack(std::byte* to) {
-  std::vector<uint64_t> checksums(plan_.layers.size());
-  ABSL_RETURN_IF_ERROR(store_.mover().Pack(plan_, 0, plan_.vectors(), to, checksums));
-  plan_.header.mutable_checksums()->Assign(checksums.begin(), checksums.end());
-  return WritePrologue(plan_.header);
+  std::vector<uint64_t> checksums(layout_.layers.size());
+  ABSL_RETURN_IF_ERROR(store_.mover().Pack(layout_, 0, layout_.vectors(), to, checksums));
+  layout_.header.mutable_checksums()->Assign(checksums.begin(), checksums.end());
+  return WritePrologue(layout_.header);
 }
 
 absl::Status Exporter::WriteTo(std::span<std::byte> target) {
@@ -98,7 +99,7 @@ absl::Status Exporter::WriteTo(std::span<std::byte> target) {
         absl::StrCat("target has ", target.size(), " bytes, but the export has ", total));
   }
   ABSL_ASSIGN_OR_RETURN(const std::string prologue,
-                        Pack(target.data() + total - plan_.vectors() * kVectorBytes));
+                        Pack(target.data() + total - layout_.vectors() * kVectorBytes));
   ABSL_RETURN_IF_ERROR(store_.mover().CopyBytes(target.data(), prologue.data(), prologue.size()));
   store_.exported_bytes.Increment(static_cast<double>(total));
   return absl::OkStatus();
@@ -110,12 +111,12 @@ absl::Status Exporter::Stream(absl::FunctionRef<absl::Status(std::string_view)> 
   for (size_t at = 0; at < piece.size(); at += kPieceVectors * kVectorBytes) {
     ABSL_RETURN_IF_ERROR(sink(std::string_view(piece).substr(at, kPieceVectors * kVectorBytes)));
   }
-  std::vector<uint64_t> unused(plan_.layers.size());
-  for (uint64_t at = 0; at < plan_.vectors(); at += kPieceVectors) {
-    const uint64_t end = std::min(plan_.vectors(), at + kPieceVectors);
+  std::vector<uint64_t> unused(layout_.layers.size());
+  for (uint64_t at = 0; at < layout_.vectors(); at += kPieceVectors) {
+    const uint64_t end = std::min(layout_.vectors(), at + kPieceVectors);
     piece.resize((end - at) * kVectorBytes);
     ABSL_RETURN_IF_ERROR(
-        store_.mover().Pack(plan_, at, end, reinterpret_cast<std::byte*>(piece.data()), unused));
+        store_.mover().Pack(layout_, at, end, reinterpret_cast<std::byte*>(piece.data()), unused));
     ABSL_RETURN_IF_ERROR(sink(piece));
   }
   store_.exported_bytes.Increment(static_cast<double>(bytes()));
@@ -127,7 +128,7 @@ absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(TransferStore& store,
   ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, store.sequences().Open(target.cache()));
   std::unique_ptr<Importer> importer(new Importer(store, handle, target));
   if (target.transfer().empty()) return importer;
-  ABSL_RETURN_IF_ERROR(Prefixed("target.", Arrivals::CheckName(target.transfer())));
+  ABSL_RETURN_IF_ERROR(Prefixed("target.", TransferProgress::CheckName(target.transfer())));
   std::string pages;
   for (const v1::Pages& list : target.pages()) pages += list.SerializeAsString();
   ABSL_ASSIGN_OR_RETURN(importer->sender_,
@@ -137,10 +138,10 @@ absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(TransferStore& store,
 
 absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(TransferStore& store,
                                                          const SequenceStore::Handle& handle,
-                                                         const SequenceTable::Held& pages) {
+                                                         const SequenceTable::PageSet& pages) {
   std::unique_ptr<Importer> importer(new Importer(store, handle, {}));
-  ABSL_ASSIGN_OR_RETURN(importer->plan_, PlanSequence(*handle.cache, pages));
-  importer->planned_ = true;
+  ABSL_ASSIGN_OR_RETURN(importer->layout_, LayOutSequence(*handle.cache, pages));
+  importer->laid_out_ = true;
   return importer;
 }
 
@@ -151,22 +152,22 @@ Importer::~Importer() {
       table.Drop(held_);
     });
   } else if (!finished_ && prologue_bytes_ != 0 && !target_.pages().empty()) {
-    store_.mover().Unpack(plan_, 0, plan_.vectors(), nullptr, checksums_).IgnoreError();
+    store_.mover().Unpack(layout_, 0, layout_.vectors(), nullptr, checksums_).IgnoreError();
   }
   // Last, so that a new attempt which this sets off finds the key free and keeps its pages.
   if (sender_ == 0) return;
-  Arrivals& arrivals = store_.ProgressOf(handle_.cache);
+  TransferProgress& progress = store_.ProgressOf(handle_.cache);
   const absl::Status why = status_.ok() ? absl::CancelledError("it was cancelled") : status_;
   if (absl::IsAlreadyExists(why)) {
-    arrivals.Leave(target_.transfer(), sender_, why);
+    progress.Leave(target_.transfer(), sender_, why);
   } else {
-    arrivals.Fail(target_.transfer(), sender_, why);
+    progress.Fail(target_.transfer(), sender_, why);
   }
 }
 
 void Importer::Signal(uint32_t layer) {
   if (sender_ != 0) store_.ProgressOf(handle_.cache).Signal(target_.transfer(), sender_, layer);
-  if (layer == Arrivals::kAllLayers) sender_ = 0;
+  if (layer == TransferProgress::kAllLayers) sender_ = 0;
 }
 
 absl::Status Importer::Admit(const v1::WeightsIdentity& weights) {
@@ -200,11 +201,11 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::Weights
   result_.set_length(sequence.length());
 
   ManagedCache& managed = *handle_.managed();
-  absl::StatusOr<SequenceTable::Held> outline =
-      managed.WithTable([&](const SequenceTable& table) { return table.Outline(sequence); });
-  ABSL_RETURN_IF_ERROR(Prefixed("the export's ", outline.status()));
-  ABSL_ASSIGN_OR_RETURN(plan_, PlanSequence(*handle_.cache, *outline));
-  ABSL_RETURN_IF_ERROR(CheckFits(header, plan_));
+  absl::StatusOr<SequenceTable::PageSet> needed =
+      managed.WithTable([&](const SequenceTable& table) { return table.PagesNeeded(sequence); });
+  ABSL_RETURN_IF_ERROR(Prefixed("the export's ", needed.status()));
+  ABSL_ASSIGN_OR_RETURN(layout_, LayOutSequence(*handle_.cache, *needed));
+  ABSL_RETURN_IF_ERROR(CheckFits(header, layout_));
   if (sequence.length() > 0) {
     ABSL_RETURN_IF_ERROR(Admit(weights));
   }
@@ -213,17 +214,17 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::Weights
         const std::optional<uint64_t> earlier = table.FindImported(sequence.key(), origin_);
         repeated_ = earlier.has_value();
         if (repeated_) return *earlier;
-        return table.Adopt(sequence, /*appendable=*/!target_.transfer().empty(), *outline);
+        return table.Adopt(sequence, /*appendable=*/!target_.transfer().empty(), *needed);
       }));
   result_.set_sequence(id);
   if (sender_ != 0) store_.ProgressOf(handle_.cache).Identify(target_.transfer(), sender_, id);
   if (repeated_) {
-    Signal(Arrivals::kAllLayers);
+    Signal(TransferProgress::kAllLayers);
     return absl::OkStatus();
   }
-  held_ = *std::move(outline);
+  held_ = *std::move(needed);
   store_.sequences().KeyChanged(target_.cache(), sequence.key());
-  ABSL_ASSIGN_OR_RETURN(plan_, PlanSequence(*handle_.cache, held_));
+  ABSL_ASSIGN_OR_RETURN(layout_, LayOutSequence(*handle_.cache, held_));
   return absl::OkStatus();
 }
 
@@ -236,19 +237,20 @@ absl::Status Importer::Begin(std::string_view prologue) {
   header.clear_weights();
   const KvScales scales = TakeKvScales(header);
   ABSL_RETURN_IF_ERROR(CheckScales(scales));
-  if (planned_) {
+  if (laid_out_) {
     header.clear_sequence();
-    ABSL_RETURN_IF_ERROR(CheckFits(header, plan_));
+    ABSL_RETURN_IF_ERROR(CheckFits(header, layout_));
   } else if (header.has_sequence()) {
     ABSL_RETURN_IF_ERROR(BeginSequence(header, weights, read.checksum));
   } else {
-    ABSL_ASSIGN_OR_RETURN(plan_, PlanPages(*handle_.cache, target_.pages(), "target.pages", true));
-    ABSL_RETURN_IF_ERROR(CheckFits(header, plan_));
+    ABSL_ASSIGN_OR_RETURN(layout_,
+                          LayOutPages(*handle_.cache, target_.pages(), "target.pages", true));
+    ABSL_RETURN_IF_ERROR(CheckFits(header, layout_));
     ABSL_RETURN_IF_ERROR(Admit(weights));
   }
-  if (expected_.size() != plan_.layers.size()) {
+  if (expected_.size() != layout_.layers.size()) {
     return absl::DataLossError(absl::StrCat("the export is damaged: it has ", expected_.size(),
-                                            " checksums for ", plan_.layers.size(), " layers"));
+                                            " checksums for ", layout_.layers.size(), " layers"));
   }
   ABSL_RETURN_IF_ERROR(WriteKvScales(*handle_.cache, store_.sequences().stream(), scales));
   checksums_.resize(expected_.size());
@@ -258,11 +260,11 @@ absl::Status Importer::Begin(std::string_view prologue) {
 
 absl::Status Importer::Advance(uint64_t end, const std::byte* from) {
   if (!repeated_) {
-    ABSL_RETURN_IF_ERROR(store_.mover().Unpack(plan_, position_, end, from, checksums_));
+    ABSL_RETURN_IF_ERROR(store_.mover().Unpack(layout_, position_, end, from, checksums_));
   }
   position_ = end;
-  for (; verified_ < plan_.layers.size() && plan_.layers[verified_].end <= end; ++verified_) {
-    const uint32_t layer = plan_.layers[verified_].index;
+  for (; verified_ < layout_.layers.size() && layout_.layers[verified_].end <= end; ++verified_) {
+    const uint32_t layer = layout_.layers[verified_].index;
     if (!repeated_ && checksums_[verified_] != expected_[verified_]) {
       return absl::DataLossError(
           absl::StrCat("the export is damaged: layer ", layer, " does not match its checksum"));
@@ -277,7 +279,7 @@ absl::Status Importer::Truncated(uint64_t bytes) const {
       "the export is truncated: it ends after ", bytes, " bytes, ",
       prologue_bytes_ == 0
           ? "within its header"
-          : absl::StrCat("but has ", prologue_bytes_ + plan_.vectors() * kVectorBytes)));
+          : absl::StrCat("but has ", prologue_bytes_ + layout_.vectors() * kVectorBytes)));
 }
 
 absl::Status Importer::Consume() {
@@ -288,7 +290,7 @@ absl::Status Importer::Consume() {
     ABSL_RETURN_IF_ERROR(Begin(std::string_view(pending_).substr(0, bytes)));
     pending_.erase(0, bytes);
   }
-  if (pending_.size() > (plan_.vectors() - position_) * kVectorBytes) {
+  if (pending_.size() > (layout_.vectors() - position_) * kVectorBytes) {
     return absl::DataLossError("the export is damaged: more data follows its last page");
   }
   const uint64_t vectors = pending_.size() / kVectorBytes;
@@ -316,11 +318,11 @@ absl::Status Importer::Read(std::span<const std::byte> source) {
   ABSL_ASSIGN_OR_RETURN(const size_t bytes, PrologueBytes(prologue));
   ABSL_RETURN_IF_ERROR(fetch(bytes));
   ABSL_RETURN_IF_ERROR(Begin(prologue));
-  if (source.size() - bytes < plan_.vectors() * kVectorBytes) return Truncated(source.size());
+  if (source.size() - bytes < layout_.vectors() * kVectorBytes) return Truncated(source.size());
 
   const std::byte* payload = source.data() + bytes;
-  if (target_.transfer().empty()) return Advance(plan_.vectors(), payload);
-  for (const PagePlan::Layer& layer : plan_.layers) {
+  if (target_.transfer().empty()) return Advance(layout_.vectors(), payload);
+  for (const TransferLayout::Layer& layer : layout_.layers) {
     ABSL_RETURN_IF_ERROR(Advance(layer.end, payload + position_ * kVectorBytes));
   }
   return absl::OkStatus();
@@ -333,13 +335,13 @@ absl::Status Importer::ReadFrom(std::span<const std::byte> source) {
 
 absl::StatusOr<v1::ImportResponse> Importer::Finish() {
   const uint64_t bytes = prologue_bytes_ + position_ * kVectorBytes + pending_.size();
-  if (prologue_bytes_ == 0 || position_ < plan_.vectors()) status_.Update(Truncated(bytes));
+  if (prologue_bytes_ == 0 || position_ < layout_.vectors()) status_.Update(Truncated(bytes));
   ABSL_RETURN_IF_ERROR(status_);
   if (!held_.empty()) {
     handle_.managed()->WithTable(
         [&](SequenceTable& table) { table.Arrived(result_.sequence(), origin_); });
   }
-  Signal(Arrivals::kAllLayers);
+  Signal(TransferProgress::kAllLayers);
   finished_ = true;
   store_.imported_bytes.Increment(static_cast<double>(bytes));
   return result_;

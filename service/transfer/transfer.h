@@ -28,7 +28,7 @@ class Exporter {
   // Of a managed cache's `pages`, which the caller keeps from changing.
   static absl::StatusOr<std::unique_ptr<Exporter>> Open(TransferStore& store,
                                                         const SequenceStore::Handle& handle,
-                                                        const SequenceTable::Held& pages);
+                                                        const SequenceTable::PageSet& pages);
   ~Exporter();
 
   uint64_t bytes() const;
@@ -47,8 +47,8 @@ class Exporter {
 
   TransferStore& store_;
   const SequenceStore::Handle handle_;
-  SequenceTable::Held held_;
-  PagePlan plan_;
+  SequenceTable::PageSet held_;
+  TransferLayout layout_;
 };
 
 // Give it the export by Write or by ReadFrom, and then call Finish. If it is destroyed before that
@@ -60,7 +60,7 @@ class Importer {
   // Into a managed cache's `pages`, which the caller holds. It makes no sequence.
   static absl::StatusOr<std::unique_ptr<Importer>> Open(TransferStore& store,
                                                         const SequenceStore::Handle& handle,
-                                                        const SequenceTable::Held& pages);
+                                                        const SequenceTable::PageSet& pages);
   ~Importer();
 
   // The export's next bytes.
@@ -88,20 +88,20 @@ class Importer {
   TransferStore& store_;
   const SequenceStore::Handle handle_;
   const v1::ImportTarget target_;
-  bool planned_ = false;  // The caller gave the pages, so plan_ is there from the start.
-  uint64_t sender_ = 0;   // In the cache's arrivals, until it has signalled all layers.
+  bool laid_out_ = false;  // The caller gave the pages, so layout_ is there from the start.
+  uint64_t sender_ = 0;    // In the cache's progress, until it has signalled all layers.
   WeightsRecord::Admission admission_;
   absl::Status status_;
   std::string pending_;  // Bytes from Write that cannot be used yet.
 
   uint64_t prologue_bytes_ = 0;  // 0 until Begin has succeeded.
-  PagePlan plan_;
+  TransferLayout layout_;
   std::vector<uint64_t> expected_;
   std::vector<uint64_t> checksums_;
   uint64_t position_ = 0;  // In the payload, in vectors.
   size_t verified_ = 0;    // Layers.
 
-  SequenceTable::Held held_;
+  SequenceTable::PageSet held_;
   uint64_t origin_ = 0;
   bool repeated_ = false;  // The sequence is there from an earlier call, so the pages are skipped.
   bool finished_ = false;

@@ -37,33 +37,34 @@ std::optional<PoolSize> FindPool(const Cache& cache, std::string_view name) {
   return std::nullopt;
 }
 
-absl::StatusOr<PagePlan> Plan(const Cache& cache, const PoolPages& pools) {
-  PagePlan plan;
+absl::StatusOr<TransferLayout> LayOut(const Cache& cache, const PoolPages& pools) {
+  TransferLayout layout;
   std::map<std::string_view, uint32_t> first_pages;
   for (const auto& [name, pages] : pools) {
-    first_pages[name] = plan.pages.size();
-    plan.pages.insert(plan.pages.end(), pages.begin(), pages.end());
+    first_pages[name] = layout.pages.size();
+    layout.pages.insert(layout.pages.end(), pages.begin(), pages.end());
   }
-  if (plan.pages.size() > PagePlan::kMaxPages) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the transfer has ", plan.pages.size(), " pages, but the limit is ", PagePlan::kMaxPages));
+  if (layout.pages.size() > TransferLayout::kMaxPages) {
+    return absl::ResourceExhaustedError(absl::StrCat("the transfer has ", layout.pages.size(),
+                                                     " pages, but the limit is ",
+                                                     TransferLayout::kMaxPages));
   }
-  if (cache.model() != nullptr) *plan.header.mutable_config() = cache.model()->config();
+  if (cache.model() != nullptr) *layout.header.mutable_config() = cache.model()->config();
 
   for (const v1::Buffer& buffer : ListBuffers(cache)) {
     const auto pool = pools.find(buffer.pool());
     // A sequence lists all views, so that even an empty one is refused by another layout.
     if (pool == pools.end()) continue;
     const v1::View& view = *cache.FindView(buffer.view());
-    v1::ExportedView& exported = *plan.header.add_views();
+    v1::ExportedView& exported = *layout.header.add_views();
     *exported.mutable_view() = view;
     exported.mutable_view()->clear_pages();
     exported.mutable_view()->clear_offset();
     exported.mutable_view()->clear_page_stride();
     exported.set_layer(buffer.layer());
     exported.set_pages(pool->second.size());
-    if (plan.layers.empty() || plan.layers.back().index != buffer.layer()) {
-      plan.layers.push_back({.index = buffer.layer(), .end = plan.vectors()});
+    if (layout.layers.empty() || layout.layers.back().index != buffer.layer()) {
+      layout.layers.push_back({.index = buffer.layer(), .end = layout.vectors()});
     }
     if (pool->second.empty()) continue;
 
@@ -71,14 +72,14 @@ absl::StatusOr<PagePlan> Plan(const Cache& cache, const PoolPages& pools) {
     const auto page_vectors = static_cast<uint32_t>(
         kernels::CeilDiv(static_cast<int64_t>(buffer.page_bytes()), sizeof(kernels::PageVector)));
     const uint32_t ratio = FindPool(cache, buffer.pool())->page_tokens / view.page_rows();
-    plan.runs.push_back({
-        .begin = plan.vectors(),
-        .end = plan.vectors() + pool->second.size() * page_vectors,
+    layout.runs.push_back({
+        .begin = layout.vectors(),
+        .end = layout.vectors() + pool->second.size() * page_vectors,
         .base = pages.base,
         .page_stride = view.page_stride(),
         .page_vectors = page_vectors,
         .first_page = first_pages[buffer.pool()],
-        .checksum = static_cast<uint32_t>(plan.layers.size() - 1),
+        .checksum = static_cast<uint32_t>(layout.layers.size() - 1),
         .ratio_shift = static_cast<uint32_t>(std::countr_zero(ratio)),
         .page_rows = view.page_rows(),
         .row_stride = static_cast<uint32_t>(pages.row_stride),
@@ -87,9 +88,9 @@ absl::StatusOr<PagePlan> Plan(const Cache& cache, const PoolPages& pools) {
         .dense = pages.row_stride == pages.row.values &&
                  buffer.page_bytes() % sizeof(kernels::PageVector) == 0,
     });
-    plan.layers.back().end = plan.vectors();
+    layout.layers.back().end = layout.vectors();
   }
-  return plan;
+  return layout;
 }
 
 absl::StatusOr<PoolPages> ReadLists(const Cache& cache, const PageLists& lists,
@@ -110,9 +111,9 @@ absl::StatusOr<PoolPages> ReadLists(const Cache& cache, const PageLists& lists,
                      cache.model() != nullptr ? "pool" : "view", " of the cache");
     }
     if (pools.contains(list.pool())) return invalid("pool names ", Quoted(list.pool()), " again");
-    if (std::cmp_greater(list.pages_size(), PagePlan::kMaxPages)) {
+    if (std::cmp_greater(list.pages_size(), TransferLayout::kMaxPages)) {
       return invalid("pages has ", list.pages_size(), " entries, but the limit is ",
-                     PagePlan::kMaxPages);
+                     TransferLayout::kMaxPages);
     }
     std::vector<PackPages::Page>& pages = pools[list.pool()];
     absl::flat_hash_set<int32_t> seen;
@@ -153,7 +154,8 @@ std::vector<v1::Buffer> ListBuffers(const Cache& cache) {
   return buffers;
 }
 
-absl::StatusOr<PagePlan> PlanSequence(const Cache& cache, const SequenceTable::Held& held) {
+absl::StatusOr<TransferLayout> LayOutSequence(const Cache& cache,
+                                              const SequenceTable::PageSet& held) {
   PoolPages pools;
   for (size_t p = 0; p < held.size(); ++p) {
     std::vector<PackPages::Page>& pages = pools[cache.model()->pools(static_cast<int>(p)).name()];
@@ -161,16 +163,16 @@ absl::StatusOr<PagePlan> PlanSequence(const Cache& cache, const SequenceTable::H
       pages.push_back({.page = live.page, .first = live.first, .end = live.end});
     }
   }
-  return Plan(cache, pools);
+  return LayOut(cache, pools);
 }
 
-absl::StatusOr<PagePlan> PlanPages(const Cache& cache, const PageLists& lists,
-                                   std::string_view field, bool written) {
+absl::StatusOr<TransferLayout> LayOutPages(const Cache& cache, const PageLists& lists,
+                                           std::string_view field, bool written) {
   ABSL_ASSIGN_OR_RETURN(const PoolPages pools, ReadLists(cache, lists, field, written));
-  return Plan(cache, pools);
+  return LayOut(cache, pools);
 }
 
-absl::StatusOr<PagePlan> PlanCopy(const Cache& cache, const v1::CopyPagesRequest& request) {
+absl::StatusOr<TransferLayout> LayOutCopy(const Cache& cache, const v1::CopyPagesRequest& request) {
   ABSL_ASSIGN_OR_RETURN(PoolPages from, ReadLists(cache, request.sources(), "sources", false));
   ABSL_ASSIGN_OR_RETURN(PoolPages to,
                         ReadLists(cache, request.destinations(), "destinations", true));
@@ -192,7 +194,7 @@ absl::StatusOr<PagePlan> PlanCopy(const Cache& cache, const v1::CopyPagesRequest
                                                      ", which is a source too"));
     }
   }
-  return Plan(cache, from);
+  return LayOut(cache, from);
 }
 
 }  // namespace attnprep::service

@@ -17,10 +17,10 @@ namespace attnprep::service {
 using PageLists = google::protobuf::RepeatedPtrField<v1::Pages>;
 
 // It points into the cache's slab.
-struct PagePlan {
+struct TransferLayout {
   static constexpr size_t kMaxPages = 1 << 20;  // Over all pools.
 
-  // A layer that has pages in the plan.
+  // A layer that has pages in the layout.
   struct Layer {
     uint32_t index;
     uint64_t end;  // In the payload, in vectors.
@@ -38,15 +38,16 @@ struct PagePlan {
 std::vector<v1::Buffer> ListBuffers(const Cache& cache);
 
 // The live rows of a managed cache's sequence.
-absl::StatusOr<PagePlan> PlanSequence(const Cache& cache, const SequenceTable::Held& held);
+absl::StatusOr<TransferLayout> LayOutSequence(const Cache& cache,
+                                              const SequenceTable::PageSet& held);
 
 // Whole pages of a cache that is not managed. Those that are `written` must be distinct. Errors
 // start with `field`.
-absl::StatusOr<PagePlan> PlanPages(const Cache& cache, const PageLists& lists,
-                                   std::string_view field, bool written);
+absl::StatusOr<TransferLayout> LayOutPages(const Cache& cache, const PageLists& lists,
+                                           std::string_view field, bool written);
 
 // The sources, each with its destination.
-absl::StatusOr<PagePlan> PlanCopy(const Cache& cache, const v1::CopyPagesRequest& request);
+absl::StatusOr<TransferLayout> LayOutCopy(const Cache& cache, const v1::CopyPagesRequest& request);
 
 }  // namespace attnprep::service
 

@@ -16,29 +16,29 @@ constexpr absl::Duration kCallerPoll = absl::Milliseconds(50);
 
 }  // namespace
 
-absl::Status Arrivals::CheckName(const std::string& transfer) {
+absl::Status TransferProgress::CheckName(const std::string& transfer) {
   if (!transfer.empty() && transfer.size() <= kMaxNameBytes) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("transfer has ", transfer.size(), " bytes, but must have 1 to ", kMaxNameBytes));
 }
 
-bool Arrivals::Progress::Importing() const {
+bool TransferProgress::Progress::Importing() const {
   return std::ranges::any_of(senders, [](const auto& entry) { return entry.second.importing; });
 }
 
-uint64_t Arrivals::Progress::Layers() const {
+uint64_t TransferProgress::Progress::Layers() const {
   uint64_t layers = senders.empty() ? 0 : std::numeric_limits<uint64_t>::max();
   for (const auto& [id, sender] : senders) layers = std::min(layers, sender.layers);
   return layers;
 }
 
-absl::Status Arrivals::Progress::Failure() const {
+absl::Status TransferProgress::Progress::Failure() const {
   absl::Status status;
   for (const auto& [id, sender] : senders) status.Update(sender.status);
   return status;
 }
 
-Arrivals::Progress& Arrivals::Touch(const std::string& transfer) {
+TransferProgress::Progress& TransferProgress::Touch(const std::string& transfer) {
   if (const auto it = transfers_.find(transfer); it != transfers_.end()) return it->second;
   for (size_t tries = order_.size(); order_.size() >= kRemembered && tries > 0; --tries) {
     std::string oldest = std::move(order_.front());
@@ -53,7 +53,7 @@ Arrivals::Progress& Arrivals::Touch(const std::string& transfer) {
   return transfers_[transfer] = {.round = ++serial_};
 }
 
-void Arrivals::BeginRound(Progress& progress) {
+void TransferProgress::BeginRound(Progress& progress) {
   // An imported sequence stays until Identify, since the new import may only be that one again.
   std::erase_if(progress.senders, [](const auto& entry) {
     return entry.second.sequence == 0 || !entry.second.status.ok();
@@ -63,7 +63,8 @@ void Arrivals::BeginRound(Progress& progress) {
   progress.failure_reported = false;
 }
 
-absl::StatusOr<uint64_t> Arrivals::Join(const std::string& transfer, const std::string& pages) {
+absl::StatusOr<uint64_t> TransferProgress::Join(const std::string& transfer,
+                                                const std::string& pages) {
   const absl::MutexLock lock(mutex_);
   Progress& progress = Touch(transfer);
   const bool first = !progress.Importing();
@@ -82,7 +83,7 @@ absl::StatusOr<uint64_t> Arrivals::Join(const std::string& transfer, const std::
   return serial_;
 }
 
-void Arrivals::Identify(const std::string& transfer, uint64_t sender, uint64_t sequence) {
+void TransferProgress::Identify(const std::string& transfer, uint64_t sender, uint64_t sequence) {
   const absl::MutexLock lock(mutex_);
   Progress& progress = Touch(transfer);
   progress.senders[sender].sequence = sequence;
@@ -91,7 +92,7 @@ void Arrivals::Identify(const std::string& transfer, uint64_t sender, uint64_t s
   });
 }
 
-void Arrivals::Signal(const std::string& transfer, uint64_t sender, uint32_t layer) {
+void TransferProgress::Signal(const std::string& transfer, uint64_t sender, uint32_t layer) {
   const absl::MutexLock lock(mutex_);
   Progress& progress = Touch(transfer);
   // A transfer engine announces no beginning, but goes back to a layer that it has delivered.
@@ -105,7 +106,7 @@ void Arrivals::Signal(const std::string& transfer, uint64_t sender, uint32_t lay
   if (layer == kAllLayers) from.importing = false;
 }
 
-void Arrivals::Fail(const std::string& transfer, uint64_t sender, const absl::Status& why) {
+void TransferProgress::Fail(const std::string& transfer, uint64_t sender, const absl::Status& why) {
   const absl::MutexLock lock(mutex_);
   Progress& progress = Touch(transfer);
   Sender& from = progress.senders[sender];
@@ -122,7 +123,8 @@ void Arrivals::Fail(const std::string& transfer, uint64_t sender, const absl::St
   progress.failure_reported = false;
 }
 
-void Arrivals::Leave(const std::string& transfer, uint64_t sender, const absl::Status& why) {
+void TransferProgress::Leave(const std::string& transfer, uint64_t sender,
+                             const absl::Status& why) {
   {
     const absl::MutexLock lock(mutex_);
     Progress& progress = Touch(transfer);
@@ -131,7 +133,7 @@ void Arrivals::Leave(const std::string& transfer, uint64_t sender, const absl::S
   Fail(transfer, sender, why);
 }
 
-bool Arrivals::Spent(const Progress& progress, uint32_t layer) const {
+bool TransferProgress::Spent(const Progress& progress, uint32_t layer) const {
   if (progress.Importing()) return false;
   if (!progress.Failure().ok()) return progress.failure_reported;
   // A sequence vouches for its transfer while it lives. Pages may have been handed out again.
@@ -140,8 +142,9 @@ bool Arrivals::Spent(const Progress& progress, uint32_t layer) const {
                               [](const auto& entry) { return entry.second.sequence != 0; });
 }
 
-absl::Status Arrivals::Wait(const std::string& transfer, uint32_t layer, absl::Duration timeout,
-                            absl::FunctionRef<bool(uint64_t)> exists, CallerCheck check) {
+absl::Status TransferProgress::Wait(const std::string& transfer, uint32_t layer,
+                                    absl::Duration timeout,
+                                    absl::FunctionRef<bool(uint64_t)> exists, CallerCheck check) {
   uint64_t spent_round = 0;
   {
     const absl::MutexLock lock(mutex_);

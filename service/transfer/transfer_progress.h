@@ -21,7 +21,7 @@ namespace attnprep::service {
 // Callers choose the names, so one may be shared, sent again or used again. Each sender therefore
 // has its own progress, and a layer has arrived when all of a name's senders have delivered it. A
 // name begins a new round when it gets a sender while no import is under way.
-class Arrivals {
+class TransferProgress {
  public:
   static constexpr uint32_t kAllLayers = std::numeric_limits<uint32_t>::max();
   // The sender that SignalLayer speaks for.
@@ -30,7 +30,7 @@ class Arrivals {
   // The other methods take only names that pass this.
   static absl::Status CheckName(const std::string& transfer);
 
-  explicit Arrivals(uint32_t last_layer) : last_layer_(last_layer) {}
+  explicit TransferProgress(uint32_t last_layer) : last_layer_(last_layer) {}
 
   // Adds an import, and returns it as a sender, which must end in Fail, Leave or a Signal of
   // kAllLayers. `pages` stands for the pages that it writes, and is empty for a sequence.

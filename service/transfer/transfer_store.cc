@@ -25,7 +25,7 @@ absl::StatusOr<std::unique_ptr<TransferStore>> TransferStore::Create(Core& core,
   return store;
 }
 
-Arrivals& TransferStore::ProgressOf(const std::shared_ptr<Cache>& cache) {
+TransferProgress& TransferStore::ProgressOf(const std::shared_ptr<Cache>& cache) {
   const uint32_t last_layer =
       cache->model() != nullptr ? cache->model()->layers().rbegin()->index() : 0;
   const absl::MutexLock lock(mutex_);

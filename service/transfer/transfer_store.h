@@ -21,7 +21,7 @@ class TransferStore {
   SequenceStore& sequences() { return sequences_; }
   PageMover& mover() { return *mover_; }
   // It lives as long as the cache.
-  Arrivals& ProgressOf(const std::shared_ptr<Cache>& cache);
+  TransferProgress& ProgressOf(const std::shared_ptr<Cache>& cache);
 
   prometheus::Counter& exported_bytes;
   prometheus::Counter& imported_bytes;
@@ -33,7 +33,8 @@ class TransferStore {
   std::unique_ptr<PageMover> mover_;
   absl::Mutex mutex_;
   // Made on first use, and dropped some time after their caches.
-  std::map<std::weak_ptr<Cache>, Arrivals, std::owner_less<>> progress_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::weak_ptr<Cache>, TransferProgress, std::owner_less<>> progress_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace attnprep::service

@@ -46,9 +46,9 @@ class Tally {
   int taken_ = 0;
 };
 
-absl::Status Plan(const v1::ModelSpec& spec) {
-  const absl::StatusOr<service::ModelPlan> plan = service::PlanModel(spec);
-  return plan.ok() ? service::PlanSlab(plan->layout).status() : plan.status();
+absl::Status LayOut(const v1::ModelSpec& spec) {
+  const absl::StatusOr<service::ModelLayout> layout = service::LayOutModel(spec);
+  return layout.ok() ? service::LayOutSlab(layout->cache).status() : layout.status();
 }
 
 TEST(FuzzTest, ModelConfigs) {
@@ -66,7 +66,7 @@ TEST(FuzzTest, ModelConfigs) {
       default:
         mutator.MutateJson(*spec.mutable_config_json());
     }
-    tally.Add(Plan(spec));
+    tally.Add(LayOut(spec));
   }
 }
 
@@ -83,8 +83,9 @@ TEST(FuzzTest, DeclaredLayouts) {
     if (i % 4 == 1) mutator.MutateJson(text);
     if (i % 4 == 3) mutator.MutateBytes(text);
     const auto caches = service::ParseDeclaredCaches(text);
-    tally.Add(caches.ok() && !caches->empty() ? service::PlanSlab(caches->front().layout()).status()
-                                              : caches.status());
+    tally.Add(caches.ok() && !caches->empty()
+                  ? service::LayOutSlab(caches->front().layout()).status()
+                  : caches.status());
   }
 }
 

@@ -15,15 +15,15 @@ namespace {
 using ::attnprep::test::Must;
 using ::testing::ElementsAre;
 
-absl::StatusOr<ModelPlan> Plan(const std::string& text) {
+absl::StatusOr<ModelLayout> LayOut(const std::string& text) {
   v1::ModelSpec spec;
   CHECK(google::protobuf::TextFormat::ParseFromString(text, &spec));
-  return PlanModel(spec);
+  return LayOutModel(spec);
 }
 
-const v1::View& ViewOf(const ModelPlan& plan, std::string_view name) {
-  const auto it = std::ranges::find(plan.layout.views(), name, &v1::View::name);
-  CHECK(it != plan.layout.views().end()) << name;
+const v1::View& ViewOf(const ModelLayout& layout, std::string_view name) {
+  const auto it = std::ranges::find(layout.cache.views(), name, &v1::View::name);
+  CHECK(it != layout.cache.views().end()) << name;
   return *it;
 }
 
@@ -35,21 +35,21 @@ std::vector<std::string> Kinds(const v1::OpTemplate& list) {
   return kinds;
 }
 
-TEST(PlanTest, PagesHaveTheStridesThatReadersNeed) {
-  const ModelPlan v4 = Must(Plan("preset: 'deepseek-v4-flash'"));
+TEST(LayoutTest, PagesHaveTheStridesThatReadersNeed) {
+  const ModelLayout v4 = Must(LayOut("preset: 'deepseek-v4-flash'"));
   EXPECT_EQ(ViewOf(v4, "layers.0.window").page_stride(), 37440);
   EXPECT_EQ(ViewOf(v4, "layers.2.compressed").page_stride(), 37440);
   EXPECT_EQ(ViewOf(v4, "layers.2.index").page_stride(), 8448);
   EXPECT_EQ(ViewOf(v4, "layers.3.compressed").page_stride(), 1728);
   EXPECT_EQ(ViewOf(v4, "layers.3.state").page_stride(), 6144);
-  const ModelPlan v32 = Must(Plan("preset: 'deepseek-v3.2' kv_format: PAGE_FORMAT_BF16"));
+  const ModelLayout v32 = Must(LayOut("preset: 'deepseek-v3.2' kv_format: PAGE_FORMAT_BF16"));
   EXPECT_EQ(ViewOf(v32, "layers.60.kv").page_stride(), 64 * 1152);
-  const ModelPlan next = Must(Plan("preset: 'glm-5.3-flash' kv_format: PAGE_FORMAT_FP8"));
+  const ModelLayout next = Must(LayOut("preset: 'glm-5.3-flash' kv_format: PAGE_FORMAT_FP8"));
   EXPECT_EQ(ViewOf(next, "layers.3.kv").page_stride(), 256 * 512);
   EXPECT_TRUE(ViewOf(next, "layers.3.index").hadamard());
 }
 
-TEST(PlanTest, PagesCostAtMostThreePercentOverTheirRows) {
+TEST(LayoutTest, PagesCostAtMostThreePercentOverTheirRows) {
   // The bytes of a block's rows, over all layers.
   const std::pair<std::string, double> cases[] = {
       {"deepseek-v4-flash", 21 * 64 * (584 + 132) + 20 * 2 * 584},
@@ -58,40 +58,41 @@ TEST(PlanTest, PagesCostAtMostThreePercentOverTheirRows) {
       {"glm-5.3-flash", 11 * (256 * 656 + 64 * 132)},
   };
   for (const auto& [preset, rows] : cases) {
-    const uint64_t bytes = Must(Plan("preset: '" + preset + "'")).model.pools(0).page_bytes();
+    const uint64_t bytes = Must(LayOut("preset: '" + preset + "'")).model.pools(0).page_bytes();
     EXPECT_GE(bytes, rows) << preset;
     EXPECT_LE(bytes, 1.03 * rows) << preset;
   }
 }
 
-TEST(PlanTest, TheSlabFillsItsBudgetAndNoMore) {
+TEST(LayoutTest, TheSlabFillsItsBudgetAndNoMore) {
   for (const std::string preset : {"deepseek-v4-pro", "glm-5.2", "glm-5.3-flash"}) {
     for (const uint64_t budget : {3'000'000'000, 40'000'000'000}) {
-      const ModelPlan plan =
-          Must(Plan(absl::StrCat("preset: '", preset, "' managed: true budget_bytes: ", budget)));
-      const uint64_t bytes = Must(PlanSlab(plan.layout, /*managed=*/true)).info.bytes();
+      const ModelLayout layout =
+          Must(LayOut(absl::StrCat("preset: '", preset, "' managed: true budget_bytes: ", budget)));
+      const uint64_t bytes = Must(LayOutSlab(layout.cache, /*managed=*/true)).info.bytes();
       EXPECT_LE(bytes, budget) << preset;
       EXPECT_GE(bytes, budget - (8 << 20)) << preset;
     }
   }
 }
 
-TEST(PlanTest, LongerContextsGetMoreOfTheBudget) {
+TEST(LayoutTest, LongerContextsGetMoreOfTheBudget) {
   const std::string spec =
       "preset: 'deepseek-v4-flash' budget_bytes: 10000000000 expected_context: ";
-  const v1::Model chat = Must(Plan(spec + "2048")).model;
-  const v1::Model documents = Must(Plan(spec + "200000")).model;
+  const v1::Model chat = Must(LayOut(spec + "2048")).model;
+  const v1::Model documents = Must(LayOut(spec + "200000")).model;
   EXPECT_GT(documents.pools(0).pages(), 2 * chat.pools(0).pages());
   EXPECT_LT(documents.pools(1).pages(), chat.pools(1).pages() / 2);
   const v1::Model sized =
-      Must(Plan("preset: 'glm-5' max_sequences: 3 expected_context: 6400 max_context: 8192")).model;
+      Must(LayOut("preset: 'glm-5' max_sequences: 3 expected_context: 6400 max_context: 8192"))
+          .model;
   EXPECT_EQ(sized.pools(0).pages(), 1 + 3 * 100);
 }
 
-TEST(PlanTest, TheDefaultsCoverEachPresetsLongestContext) {
+TEST(LayoutTest, TheDefaultsCoverEachPresetsLongestContext) {
   for (const std::string preset : {"deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5",
                                    "glm-5.2", "glm-5.3-flash"}) {
-    const v1::Model model = Must(Plan("preset: '" + preset + "' max_sequences: 1")).model;
+    const v1::Model model = Must(LayOut("preset: '" + preset + "' max_sequences: 1")).model;
     EXPECT_GT((model.pools(0).pages() - 1) * model.pools(0).page_tokens(),
               model.config().max_position_embeddings())
         << preset;
@@ -99,32 +100,32 @@ TEST(PlanTest, TheDefaultsCoverEachPresetsLongestContext) {
   }
 }
 
-TEST(PlanTest, TakesARanksHeadsAndLayers) {
-  const ModelPlan plan = Must(
-      Plan("preset: 'deepseek-v4-flash' tensor_parallel_size: 8 first_layer: 41 layer_count: 3"));
-  EXPECT_EQ(plan.model.heads(), 8);
-  EXPECT_EQ(plan.model.spec().padded_heads(), 64);
-  ASSERT_EQ(plan.model.layers_size(), 3);
-  EXPECT_EQ(plan.model.layers(0).ratio(), 128);
-  EXPECT_EQ(plan.model.layers(1).rope_table(), "compress_rope");
-  EXPECT_EQ(plan.model.layers(2).rope_table(), "rope");
+TEST(LayoutTest, TakesARanksHeadsAndLayers) {
+  const ModelLayout layout = Must(
+      LayOut("preset: 'deepseek-v4-flash' tensor_parallel_size: 8 first_layer: 41 layer_count: 3"));
+  EXPECT_EQ(layout.model.heads(), 8);
+  EXPECT_EQ(layout.model.spec().padded_heads(), 64);
+  ASSERT_EQ(layout.model.layers_size(), 3);
+  EXPECT_EQ(layout.model.layers(0).ratio(), 128);
+  EXPECT_EQ(layout.model.layers(1).rope_table(), "compress_rope");
+  EXPECT_EQ(layout.model.layers(2).rope_table(), "rope");
 }
 
-TEST(PlanTest, EachLayerTypeHasItsOperations) {
-  const v1::Model v4 = Must(Plan("preset: 'deepseek-v4-flash'")).model;
+TEST(LayoutTest, EachLayerTypeHasItsOperations) {
+  const v1::Model v4 = Must(LayOut("preset: 'deepseek-v4-flash'")).model;
   EXPECT_THAT(Kinds(v4.layers(0).prepare()), ElementsAre("qnorm_rope_kv_insert"));
   EXPECT_THAT(Kinds(v4.layers(2).prepare()),
               ElementsAre("qnorm_rope_kv_insert", "compress", "compress", "index_query"));
   EXPECT_THAT(Kinds(v4.decode_step()), ElementsAre("window_indices", "compressed_indices"));
-  const v1::Model glm = Must(Plan("preset: 'glm-5.2'")).model;
+  const v1::Model glm = Must(LayOut("preset: 'glm-5.2'")).model;
   EXPECT_THAT(Kinds(glm.layers(2).prepare()),
               ElementsAre("mla_insert", "pack_query", "index_key_insert", "index_query"));
   EXPECT_THAT(Kinds(glm.layers(3).prepare()), ElementsAre("mla_insert", "pack_query"));
-  const v1::Model next = Must(Plan("preset: 'glm-5.3-flash'")).model;
+  const v1::Model next = Must(LayOut("preset: 'glm-5.3-flash'")).model;
   EXPECT_THAT(Kinds(next.layers(0).decode()), ElementsAre("expand_pools", "remap_indices"));
 }
 
-TEST(PlanTest, NamesWhatIsWrong) {
+TEST(LayoutTest, NamesWhatIsWrong) {
   const std::pair<const char*, const char*> cases[] = {
       {"", "preset or config_json"},
       {"config_json: '{}'", "config_json \"model_type\" is missing"},
@@ -139,7 +140,7 @@ TEST(PlanTest, NamesWhatIsWrong) {
       {"preset: 'glm-5.3-flash' layer_count: 3", "no layer with sparse attention"},
   };
   for (const auto& [spec, message] : cases) {
-    EXPECT_FAILS(Plan(spec), kInvalidArgument, message);
+    EXPECT_FAILS(LayOut(spec), kInvalidArgument, message);
   }
 }
 

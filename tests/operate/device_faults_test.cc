@@ -176,7 +176,7 @@ const ChildClient* const faulting = ChildClient::Define("FAULTING", [](const Cli
   ChildClient::Announce();
   while (ChildClient::Wanted()) {
   }
-  CHECK_EQ(runtime::ShakeOnCuda({}, stream->native()), 0);  // All of its pointers are null.
+  CHECK_EQ(runtime::RunHandshakeOnCuda({}, stream->native()), 0);  // All of its pointers are null.
   CHECK(fatal.WaitForNotificationWithTimeout(absl::Seconds(20)));
   CHECK_EQ(RunProgram({ServiceBinary(), "ready", "--address=" + where.address}).exit_code, 1);
   CHECK(Fails(server->Stop(absl::Minutes(10)), absl::StatusCode::kUnavailable, {"illegal"}));

@@ -15,7 +15,7 @@ v1::Model Flash(uint32_t context_pages = 0) {
   spec.set_max_draft_tokens(6);
   spec.set_max_context(100'000);
   spec.set_expected_context(100'000);
-  v1::Model model = Must(PlanModel(spec)).model;
+  v1::Model model = Must(LayOutModel(spec)).model;
   if (context_pages != 0) model.mutable_pools(0)->set_pages(context_pages + 1);
   return model;
 }
@@ -90,8 +90,9 @@ TEST_F(TableTest, AForkSharesUntilItWrites) {
   Extend(a_, 1001);
   const uint64_t child = Must(table_->Fork(a_, "child", {}));
   EXPECT_THAT(Used(), ElementsAre(4, 3, 2, 1));
-  const SequenceTable::StepPlan* plan = Must(table_->Append(Request({{a_, 1}, {child, 1}})));
-  EXPECT_EQ(plan->copies.size(), 3);  // The child's last context, window and ratio-4 pages.
+  const SequenceTable::StepDescriptor* descriptor =
+      Must(table_->Append(Request({{a_, 1}, {child, 1}})));
+  EXPECT_EQ(descriptor->copies.size(), 3);  // The child's last context, window and ratio-4 pages.
   EXPECT_THAT(Used(), ElementsAre(5, 4, 3, 3));
 }
 
@@ -141,7 +142,7 @@ TEST_F(TableTest, TheDefaultBudgetHoldsAllSequencesWithAllStepsInFlight) {
       spec.set_max_draft_tokens(6);
       const uint32_t steps = std::max(12U, 300 / chunk);
       spec.set_expected_context(steps * chunk);
-      table_.emplace(Must(PlanModel(spec)).model, 0);
+      table_.emplace(Must(LayOutModel(spec)).model, 0);
       std::vector<std::pair<uint64_t, uint32_t>> batch;
       while (batch.size() < count) {
         batch.emplace_back(Must(table_->Create(absl::StrCat(batch.size()))), chunk);
@@ -198,10 +199,10 @@ TEST_F(TableTest, AnImportTakesNoPageThatAStepStillReads) {
   v1::ExportedSequence other;
   other.set_key("other");
   other.set_length(512);
-  SequenceTable::Held outline = Must(table_->Outline(other));
-  EXPECT_FAILS(table_->Adopt(other, false, outline), kResourceExhausted, "is missing 2");
+  SequenceTable::PageSet needed = Must(table_->PagesNeeded(other));
+  EXPECT_FAILS(table_->Adopt(other, false, needed), kResourceExhausted, "is missing 2");
   Must(Commit(2));
-  const uint64_t imported = Must(table_->Adopt(other, false, outline));
+  const uint64_t imported = Must(table_->Adopt(other, false, needed));
   EXPECT_FAILS(table_->Append(Request({{imported, 1}})), kFailedPrecondition, "being imported");
 }
 
