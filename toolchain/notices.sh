@@ -16,7 +16,7 @@ texts() {
 }
 
 held() {
-  find "$1/lib" -type f -printf '"lib/%f"\n' | grep -lFf - "$records"/*.json
+  grep -lF "$(find "$1/lib" -type f -printf '"lib/%f"\n')" "$records"/*.json
   # Linked statically, or made of headers.
   printf '%s\n' "$records"/{cuda-cudart-static,cuda-cccl_linux-64,nlohmann_json}-[0-9]*.json
 }

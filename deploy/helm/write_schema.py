@@ -93,7 +93,9 @@ def _bare(schema: Schema) -> Schema:
         return _object(**{name: _bare(field) for name, field in schema["properties"].items()})
     if "oneOf" in schema:
         return {"type": [choice["type"] for choice in schema["oneOf"]]}
-    within = {key: _bare(schema[key]) for key in ("items", "additionalProperties") if key in schema}
+    within: Schema = {
+        key: _bare(schema[key]) for key in ("items", "additionalProperties") if key in schema
+    }
     return {"type": schema["type"], **within}
 
 
