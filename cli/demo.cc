@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "bench/main_job.h"
 #include "bench/report.h"
+#include "bench/scrape.h"
 #include "cli/commands.h"
 #include "cli/target.h"
 #include "client/cpp/scratch_cache.h"
@@ -34,7 +35,7 @@ absl::Status RunSteps(Client& client, const Cache& cache, std::string_view phase
 }
 
 absl::Status PrintMetrics(const LocalService& service) {
-  ABSL_ASSIGN_OR_RETURN(const std::string text, service.Metrics());
+  ABSL_ASSIGN_OR_RETURN(const std::string text, bench::ScrapeMetrics(service));
   absl::PrintF("\nFrom /metrics:\n");
   for (const std::string_view line : absl::StrSplit(text, '\n')) {
     for (const std::string_view shown :

@@ -48,10 +48,8 @@ class LocalService {
   const std::string& address() const { return address_; }
   ChildProcess& process() { return *process_; }
 
-  // The text of /metrics.
-  absl::StatusOr<std::string> Metrics() const;
-  // One series, written as there: `attnprep_faults_total{kind="index"}`.
-  absl::StatusOr<double> Metric(std::string_view series) const;
+  // Of /metrics on 127.0.0.1, or 0 if that is not served.
+  int metrics_port() const { return metrics_port_; }
 
  private:
   LocalService() = default;

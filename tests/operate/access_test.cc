@@ -170,7 +170,7 @@ TEST(LimitsTest, ClientsNamesMakeNoSeries) {
                      ToySpec("deepseek_v32"));
     engine.Extend(Must(engine.sequences().Create(name)).id(), Ids(1, 1));
     EXPECT_FAILS(engine.sequences().Get(name + "\n\""), kNotFound);
-    const std::string text = Must(service->Metrics());
+    const std::string text = Must(bench::ScrapeMetrics(*service));
     EXPECT_THAT(text, Not(HasSubstr(name)));
     int series = 0;
     for (const std::string_view line : absl::StrSplit(text, '\n')) {

@@ -12,6 +12,7 @@
 #include "absl/log/check.h"
 #include "absl/status/statusor.h"
 #include "bench/main_job.h"
+#include "bench/scrape.h"
 #include "client/cpp/client.h"
 #include "client/cpp/local_service.h"
 #include "gmock/gmock.h"
@@ -98,7 +99,7 @@ class ServiceTest : public testing::TestWithParam<std::string> {
   ClientOptions Options(absl::Duration stall_timeout = absl::ZeroDuration());
   std::shared_ptr<Client> Connect() { return Must(Client::Connect(Options())); }
   bool on_gpu() const { return GetParam() == "cuda"; }
-  double Metric(std::string_view series) { return Must(service().Metric(series)); }
+  double Metric(std::string_view series) { return Must(bench::ScrapeMetric(service(), series)); }
   bool MetricBecomes(std::string_view series, double value) {
     return Eventually([&] { return Metric(series) == value; });
   }

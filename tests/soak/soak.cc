@@ -17,6 +17,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "bench/report.h"
+#include "bench/scrape.h"
 #include "client/cpp/local_service.h"
 #include "client/cpp/sequences.h"
 #include "runtime/shared_memory.h"
@@ -134,7 +135,9 @@ class Soak {
     return held;
   }
 
-  double Metric(std::string_view series) const { return Must(service_->Metric(series)); }
+  double Metric(std::string_view series) const {
+    return Must(bench::ScrapeMetric(*service_, series));
+  }
   double Operations() const { return Metric("attnprep_operations_total"); }
   std::string Proc(std::string_view name) const {
     return absl::StrCat("/proc/", service_->process().pid(), "/", name);
