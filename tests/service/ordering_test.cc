@@ -81,15 +81,20 @@ TEST_P(OrderingTest, ACallWaitsForItsFence) {
   EXPECT_OK(job.Check(&results, *engine.stream));
 }
 
-TEST_P(OrderingTest, IpcEventsOrderACall) {
+TEST_P(OrderingTest, ABadIpcEventIsRefused) {
   Engine engine(Options());
   Client& client = *engine.client;
   v1::RegisterEventRequest request;
   request.set_cuda_ipc("short");
   EXPECT_FAILS(client.Call(client.stub(), &Stub::RegisterEvent, request), kInvalidArgument,
                on_gpu() ? "5 bytes" : "timeline");
-  if (!on_gpu()) return;
+}
 
+TEST_P(OrderingTest, IpcEventsOrderACall) {
+  if (!on_gpu()) GTEST_SKIP() << "only CUDA has IPC events";
+  Engine engine(Options());
+  Client& client = *engine.client;
+  v1::RegisterEventRequest request;
   cudaEvent_t events[2];
   uint64_t ids[2];
   for (int i = 0; i < 2; ++i) {
