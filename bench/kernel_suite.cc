@@ -13,13 +13,8 @@ absl::Status BenchKernels(Client& client, Report& report, std::string_view only)
   }
   // This makes the service's GPU the thread's current one.
   ABSL_RETURN_IF_ERROR(client.device().NewStream().status());
-  return MeasureKernels(only, [&](const KernelTiming& timing) {
-    report.Add(timing.name,
-               {{"us", timing.microseconds},
-                {"megabytes", timing.bytes / 1e6},
-                {"copy_us", timing.copy_microseconds},
-                {"percent_of_copy", 100 * timing.copy_microseconds / timing.microseconds}});
-  });
+  return MeasureKernels(
+      only, [&](const KernelTiming& timing) { report.Add(timing.name, timing.figures); });
 }
 
 }  // namespace attnprep::bench

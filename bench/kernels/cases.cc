@@ -15,7 +15,6 @@ using enum v1::PageFormat;
 constexpr v1::DataType kBf16 = v1::DATA_TYPE_BFLOAT16, kFp32 = v1::DATA_TYPE_FLOAT32;
 constexpr int kContext = Inputs::kContext;
 constexpr int kMinPosition = 8192;
-constexpr int kMaxDecode = 256;
 constexpr int kPageRows = 64;
 constexpr int64_t kAngleBytes = 8 + 256;  // A token's position and its row of the RoPE table.
 
@@ -104,8 +103,8 @@ Workload V4Insert(const Step& s, int heads, int padded_heads,
   const Step::Pool pool = s.AddPool(format, kPageRows);
   const int64_t out = format == PAGE_FORMAT_FP8 ? 512 : 1024;
   return One("qnorm_rope_kv_insert",
-             {{"q", s.in.Normal(kBf16, {s.tokens, heads, 512})},
-              {"kv", s.in.Normal(kBf16, {s.tokens, 512})},
+             {{"q", s.in.Activation(kBf16, {s.tokens, heads, 512})},
+              {"kv", s.in.Activation(kBf16, {s.tokens, 512})},
               {"positions", s.positions},
               {"slots", pool.slots},
               {"rope_table", s.in.RopeTable()},
@@ -119,8 +118,8 @@ Workload V4Insert(const Step& s, int heads, int padded_heads,
 Workload MlaInsert(const Step& s, v1::PageFormat format, int row_bytes) {
   const Step::Pool pool = s.AddPool(format, kPageRows, 1, 576);
   return One("mla_insert",
-             {{"latent", s.in.Normal(kBf16, {s.tokens, 512})},
-              {"k_rope", s.in.Normal(kBf16, {s.tokens, 64})},
+             {{"latent", s.in.Activation(kBf16, {s.tokens, 512})},
+              {"k_rope", s.in.Activation(kBf16, {s.tokens, 64})},
               {"slots", pool.slots},
               {"view", pool.view},
               {"norm_weight", s.in.Normal(kBf16, {512})},
@@ -132,12 +131,12 @@ Workload MlaInsert(const Step& s, v1::PageFormat format, int row_bytes) {
 
 // The first part is head-major, as the absorbed product leaves it.
 Workload PackQuery(const Step& s, int heads, bool rotary, bool fp8) {
-  v1::Tensor nope = s.in.Normal(kBf16, {s.tokens, heads, 512});
+  v1::Tensor nope = s.in.Activation(kBf16, {s.tokens, heads, 512});
   for (const int64_t stride : {int64_t{512}, 512 * s.tokens, int64_t{1}}) nope.add_strides(stride);
   std::vector<Setting> settings = {{"q_nope", nope}};
   if (fp8) settings.emplace_back("q_scale", 0.5);
   if (rotary) {
-    settings.insert(settings.end(), {{"q_rope", s.in.Normal(kBf16, {s.tokens, heads, 64})},
+    settings.insert(settings.end(), {{"q_rope", s.in.Activation(kBf16, {s.tokens, heads, 64})},
                                      {"rope_table", s.in.RopeTable()},
                                      {"positions", s.positions}});
   }
@@ -149,8 +148,8 @@ Workload IndexQuery(const Step& s, v1::PageFormat format, bool hadamard,
                     const char* rotation = "ROTATION_LAST_ADJACENT") {
   return One(
       "index_query",
-      {{"q", s.in.Normal(kBf16, {s.tokens, 64, 128})},
-       {"weights", s.in.Normal(kBf16, {s.tokens, 64})},
+      {{"q", s.in.Activation(kBf16, {s.tokens, 64, 128})},
+       {"weights", s.in.Activation(kBf16, {s.tokens, 64})},
        {"positions", s.positions},
        {"rope_table", s.in.RopeTable()},
        {"rotation", rotation},
@@ -161,7 +160,7 @@ Workload IndexQuery(const Step& s, v1::PageFormat format, bool hadamard,
 Workload IndexKeyInsert(const Step& s) {
   const Step::Pool pool = s.AddPool(PAGE_FORMAT_INDEX_FP8, kPageRows);
   return One("index_key_insert",
-             {{"k", s.in.Normal(kBf16, {s.tokens, 128})},
+             {{"k", s.in.Activation(kBf16, {s.tokens, 128})},
               {"slots", pool.slots},
               {"view", pool.view},
               {"norm_weight", s.in.Normal(kFp32, {128})},
@@ -199,7 +198,7 @@ Workload Compress(const Step& s, int ratio, int width, bool online = false) {
       online ? s.tokens * 2 * 6144 : s.tokens * input + out.rows * (ratio * input - 8 * width);
   return One("compress",
              WithGroups(s, out, state,
-                        {{"kv_score", s.in.Normal(kFp32, {s.tokens, 2 * projected})},
+                        {{"kv_score", s.in.Activation(kFp32, {s.tokens, 2 * projected})},
                          {"ape", s.in.Normal(kFp32, {ratio, projected})},
                          {"norm_weight", s.in.Normal(kBf16, {width})},
                          {"eps", 1e-6},
@@ -212,17 +211,18 @@ Workload PoolIndexKeys(const Step& s) {
   return One("pool_index_keys",
              WithGroups(s, s.AddPool(PAGE_FORMAT_INDEX_FP8, kPageRows, 4, 0, 0, true),
                         s.AddPool(PAGE_FORMAT_STATE, 4, 1, 256, 3),
-                        {{"k", s.in.Normal(kBf16, {s.tokens, 128})},
-                         {"gate", s.in.Normal(kBf16, {s.tokens, 128})},
+                        {{"k", s.in.Activation(kBf16, {s.tokens, 128})},
+                         {"gate", s.in.Activation(kBf16, {s.tokens, 128})},
                          {"ape", s.in.Normal(kFp32, {4, 128})}}),
              s.tokens * (512 + 28 + 132 / 4));
 }
 
 Workload TopK(const Step& s, std::string_view kind, int top_k, int ratio,
               std::vector<Setting> more = {}) {
-  more.insert(more.end(), {{"indices", s.in.Below(kContext / ratio, {s.tokens, top_k})},
-                           {"positions", s.in.Int64s(std::vector<int64_t>(s.tokens, kContext - 1))},
-                           {"ratio", ratio}});
+  more.insert(more.end(),
+              {{"indices", s.in.Produced(s.in.Below(kContext / ratio, {s.tokens, top_k}))},
+               {"positions", s.in.Int64s(std::vector<int64_t>(s.tokens, kContext - 1))},
+               {"ratio", ratio}});
   return One(kind, s.Lookup(kPageRows, ratio, more), s.tokens * (8 * top_k + 16));
 }
 
@@ -231,7 +231,7 @@ Workload Combine(const Step& s) {
   std::vector<int32_t> starts(s.sequences + 1);
   for (int b = 0; b <= s.sequences; ++b) starts[b] = b * each;
   return One("combine_topk_window",
-             {{"indices", s.in.Below(kContext / 8, {s.tokens, 512})},
+             {{"indices", s.in.Produced(s.in.Below(kContext / 8, {s.tokens, 512}))},
               {"query_starts", s.in.Int32s(starts)},
               {"seq_lens", s.in.Int32s(std::vector(s.sequences, kContext))},
               {"gather_lens", s.in.Int32s(std::vector(s.sequences, gathered))},
@@ -348,14 +348,15 @@ std::vector<Case> KernelCases() {
       OfStep("expand_pools",
              [](S s) {
                return One("expand_pools",
-                          {{"pools", s.in.Below(512, {s.tokens, 512})}, {"positions", s.positions}},
+                          {{"pools", s.in.Produced(s.in.Below(512, {s.tokens, 512}))},
+                           {"positions", s.positions}},
                           s.tokens * (4 * (512 + 2176) + 8));
              }),
       OfStep("mask_empty_rows",
              [](S s) {
                return One("mask_empty_rows",
-                          {{"lengths", s.in.Below(16, {s.tokens})},
-                           {"lse_out", s.in.Normal(kFp32, {s.tokens, 64})}},
+                          {{"lengths", s.in.Produced(s.in.Below(16, {s.tokens}))},
+                           {"lse_out", s.in.Activation(kFp32, {s.tokens, 64})}},
                           s.tokens * (4 + 256 / 16));
              }),
       {"gather_padded/kv584",

@@ -1,5 +1,7 @@
 #include <cuda_bf16.h>
 
+#include <algorithm>
+
 #include "bench/kernels/helpers.h"
 
 namespace attnprep::bench {
@@ -40,8 +42,6 @@ __global__ void Below(uint32_t* to, size_t n, uint32_t bound) {
 
 template <int kEach, bool kEvictFirst>
 __global__ void CopyKernel(uint4* to, const uint4* from, size_t n) {
-  asm volatile("griddepcontrol.wait;" : : : "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
   const size_t first = size_t{blockIdx.x} * kThreads * kEach + threadIdx.x;
   uint4 values[kEach];
   for (int i = 0; i < kEach; ++i) {
@@ -53,11 +53,30 @@ __global__ void CopyKernel(uint4* to, const uint4* from, size_t n) {
   }
 }
 
+__device__ uint4 Read(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
 __global__ void SweepKernel(const uint4* from, size_t n) {
-  if (Item() >= n) return;
-  asm volatile("{ .reg .b32 a, b, c, d; ld.volatile.global.v4.u32 {a, b, c, d}, [%0]; }"
-               :
-               : "l"(from + Item()));
+  if (Item() < n) Read(from + Item());
+}
+
+// The weights, then the activations.
+struct Ranges {
+  uint4* data[1 + kMaxActivations];
+  size_t sizes[1 + kMaxActivations];
+};
+
+__global__ void ProduceKernel(const __grid_constant__ Ranges ranges) {
+  size_t i = Item(), range = 0;
+  while (range <= kMaxActivations && i >= ranges.sizes[range]) i -= ranges.sizes[range++];
+  if (range > kMaxActivations) return;
+  const uint4 value = Read(ranges.data[range] + i);
+  if (range > 0) __stcg(ranges.data[range] + i, value);
 }
 
 }  // namespace
@@ -81,11 +100,20 @@ void Copy(int variant, void* to, const void* from, size_t bytes, cudaStream_t st
                                          CopyKernel<4, true>,  CopyKernel<1, false>,
                                          CopyKernel<2, false>, CopyKernel<4, false>};
   const size_t n = (bytes + 15) / 16, each = size_t{1} << variant % 3;
-  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {Blocks((n + each - 1) / each), kThreads, 0, stream, &early, 1};
-  cudaLaunchKernelEx(&config, kernels[variant], static_cast<uint4*>(to),
-                     static_cast<const uint4*>(from), n);
+  kernels[variant]<<<Blocks((n + each - 1) / each), kThreads, 0, stream>>>(
+      static_cast<uint4*>(to), static_cast<const uint4*>(from), n);
+}
+
+void Produce(std::span<const std::byte> weights, std::span<const std::span<std::byte>> activations,
+             cudaStream_t stream) {
+  Ranges ranges = {{reinterpret_cast<uint4*>(const_cast<std::byte*>(weights.data()))},
+                   {weights.size() / 16}};
+  size_t items = ranges.sizes[0];
+  for (size_t i = 0; i < std::min(activations.size(), kMaxActivations); ++i) {
+    ranges.data[1 + i] = reinterpret_cast<uint4*>(activations[i].data());
+    items += ranges.sizes[1 + i] = (activations[i].size() + 15) / 16;
+  }
+  ProduceKernel<<<Blocks(items), kThreads, 0, stream>>>(ranges);
 }
 
 void Sweep(const void* from, size_t bytes, cudaStream_t stream) {

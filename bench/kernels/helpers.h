@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace attnprep::bench {
 
@@ -17,6 +18,12 @@ void FillBelow(void* to, size_t bytes, uint32_t bound, cudaStream_t stream);
 // The yardstick: a plain copy, launched as the operations are. The fastest variant counts.
 inline constexpr int kCopyVariants = 6;
 void Copy(int variant, void* to, const void* from, size_t bytes, cudaStream_t stream);
+
+// What an engine runs before an operation: an ordinary launch that reads `weights`, and then writes
+// the first kMaxActivations `activations` again with the values that they have.
+inline constexpr size_t kMaxActivations = 12;
+void Produce(std::span<const std::byte> weights, std::span<const std::span<std::byte>> activations,
+             cudaStream_t stream);
 
 // Reads `bytes`, which leaves L2 full of clean lines of no use to anyone.
 void Sweep(const void* from, size_t bytes, cudaStream_t stream);

@@ -54,6 +54,12 @@ v1::Tensor Inputs::Below(uint32_t bound, const std::vector<int64_t>& shape) {
   return Describe(data, v1::DATA_TYPE_INT32, shape);
 }
 
+v1::Tensor Inputs::Produced(v1::Tensor tensor) {
+  const uint64_t bytes = BytesOf(tensor.dtype(), {tensor.shape().begin(), tensor.shape().end()});
+  produced_.push_back(memory_.subspan(tensor.offset(), bytes));
+  return tensor;
+}
+
 v1::Tensor Inputs::Int32s(const std::vector<int32_t>& values, std::vector<int64_t> shape) {
   if (shape.empty()) shape = {std::ssize(values)};
   return Describe(*Upload(Raw(values)), v1::DATA_TYPE_INT32, shape);

@@ -7,6 +7,7 @@
 #include <deque>
 #include <random>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "runtime/ops/compile.h"
@@ -29,6 +30,13 @@ class Inputs : public runtime::Resolver {
   // bf16 or fp32.
   v1::Tensor Normal(v1::DataType dtype, const std::vector<int64_t>& shape);
   v1::Tensor Below(uint32_t bound, const std::vector<int64_t>& shape);
+  // Notes that the kernel before writes `tensor`, which is dense.
+  v1::Tensor Produced(v1::Tensor tensor);
+  v1::Tensor Activation(v1::DataType dtype, const std::vector<int64_t>& shape) {
+    return Produced(Normal(dtype, shape));
+  }
+  // Those noted since the last call.
+  std::vector<std::span<std::byte>> TakeProduced() { return std::exchange(produced_, {}); }
   v1::Tensor Int32s(const std::vector<int32_t>& values, std::vector<int64_t> shape = {});
   v1::Tensor Int64s(const std::vector<int64_t>& values);
   // One table for all sets of inputs, as a model has one for all layers.
@@ -55,6 +63,7 @@ class Inputs : public runtime::Resolver {
   std::deque<v1::View> views_;    // A ViewRef's `cache` is its place here.
   std::deque<uint64_t*> stamps_;  // Likewise. Null but for state.
   v1::Tensor rope_table_;
+  std::vector<std::span<std::byte>> produced_;
 };
 
 }  // namespace attnprep::bench

@@ -14,10 +14,19 @@ namespace {
 
 constexpr uint64_t kMemoryBytes = uint64_t{12} << 30;
 constexpr uint64_t kSweepBytes = 256 << 20;  // Four times the L2 of an H200.
+constexpr uint64_t kWeightsBytes = kSweepBytes;
 // A graph holds one launch for each set of inputs: as many as fit these.
 constexpr size_t kMaxSets = 128;
 constexpr uint64_t kSetsBytes = uint64_t{4} << 30;
 constexpr int kReplays = 9;
+
+struct Neighbour {
+  const char* figure;
+  uint64_t weight_bytes;
+};
+// An add over 32 x 4,096, a product with 1,024 x 2,048, and V4-Flash's query projection in bf16.
+constexpr Neighbour kNeighbours[] = {
+    {"behind_add_us", 256 << 10}, {"behind_small_us", 4 << 20}, {"behind_projection_us", 64 << 20}};
 
 template <typename Handle, auto kDestroy>
 using Owned =
@@ -46,7 +55,14 @@ class Timer {
   }
 
   std::span<std::byte> memory() const {
-    return {static_cast<std::byte*>(memory_.get()) + kSweepBytes, kMemoryBytes - kSweepBytes};
+    return std::span(static_cast<std::byte*>(memory_.get()), kMemoryBytes)
+        .subspan(kSweepBytes + kWeightsBytes);
+  }
+
+  // Neighbouring sets get different ones.
+  std::span<const std::byte> Weights(size_t set, uint64_t bytes) const {
+    return {static_cast<std::byte*>(memory_.get()) + set * bytes % kWeightsBytes + kSweepBytes,
+            bytes};
   }
 
   // The median microseconds of a launch, over replays of a graph of `launch(0)` to
@@ -66,7 +82,8 @@ class Timer {
 
     std::array<float, kReplays> milliseconds = {};
     for (float& time : milliseconds) {
-      Sweep(memory_.get(), kSweepBytes, stream);
+      // Repeats hide the time that the host takes to launch the graph.
+      for (int i = 0; i < 8; ++i) Sweep(memory_.get(), kSweepBytes, stream);
       cudaEventRecord(events_[0].get(), stream);
       cudaGraphLaunch(executable, stream);
       cudaEventRecord(events_[1].get(), stream);
@@ -112,28 +129,63 @@ absl::Status CheckNothingDropped(const kernels::Context& context) {
   return absl::OkStatus();
 }
 
+struct InputSet {
+  kernels::Program program;
+  std::vector<std::span<std::byte>> activations;
+};
+
+// What each set's program adds to a chain of neighbours.
+absl::StatusOr<double> TimeBehind(Timer& timer, const Neighbour& neighbour,
+                                  const std::vector<InputSet>& sets,
+                                  const kernels::Context& context) {
+  const auto time = [&](bool with_programs) {
+    return timer.Time(sets.size(), [&](size_t i, cudaStream_t stream) {
+      Produce(timer.Weights(i, neighbour.weight_bytes), sets[i].activations, stream);
+      return with_programs ? kernels::LaunchOnCuda(sets[i].program, context, stream)
+                           : cudaGetLastError();
+    });
+  };
+  ABSL_ASSIGN_OR_RETURN(const double alone, time(false));
+  ABSL_ASSIGN_OR_RETURN(const double both, time(true));
+  return both - alone;
+}
+
 absl::StatusOr<KernelTiming> Measure(Timer& timer, const std::string& name, const Case& benchmark,
                                      int tokens) {
   Inputs inputs(timer.memory());
   const kernels::Context context = {
       reinterpret_cast<kernels::Counters*>(inputs.Take(sizeof(kernels::Counters)))};
   cudaMemsetAsync(context.counters, 0, sizeof(kernels::Counters), nullptr);
-  std::vector<kernels::Program> programs;
+  std::vector<InputSet> sets;
   int64_t bytes = 0;
-  while (programs.size() < kMaxSets && inputs.used() < kSetsBytes) {
+  while (sets.size() < kMaxSets && inputs.used() < kSetsBytes) {
     const Workload workload = benchmark.make(inputs, tokens);
     ABSL_ASSIGN_OR_RETURN(const runtime::Compiled compiled,
                           runtime::Compile({workload.ops.begin(), workload.ops.end()}, inputs));
-    programs.push_back(compiled.program);
+    sets.push_back({compiled.program, inputs.TakeProduced()});
     bytes += workload.bytes;
   }
-  KernelTiming timing = {name, bytes / std::ssize(programs)};
-  ABSL_ASSIGN_OR_RETURN(timing.microseconds,
-                        timer.Time(programs.size(), [&](size_t i, cudaStream_t stream) {
-                          return kernels::LaunchOnCuda(programs[i], context, stream);
-                        }));
+  bytes /= std::ssize(sets);
+
+  KernelTiming timing = {name};
+  if (tokens <= kMaxDecode) {
+    for (const Neighbour& neighbour : kNeighbours) {
+      ABSL_ASSIGN_OR_RETURN(const double time, TimeBehind(timer, neighbour, sets, context));
+      timing.figures.emplace_back(neighbour.figure, time);
+    }
+    ABSL_RETURN_IF_ERROR(CheckNothingDropped(context));
+    return timing;
+  }
+  const auto launch = [&](size_t i, cudaStream_t stream) {
+    return kernels::LaunchOnCuda(sets[i].program, context, stream);
+  };
+  ABSL_ASSIGN_OR_RETURN(const double time, timer.Time(sets.size(), launch));
   ABSL_RETURN_IF_ERROR(CheckNothingDropped(context));
-  ABSL_ASSIGN_OR_RETURN(timing.copy_microseconds, TimeCopy(timer, programs.size(), timing.bytes));
+  ABSL_ASSIGN_OR_RETURN(const double copy, TimeCopy(timer, sets.size(), bytes));
+  timing.figures = {{"us", time},
+                    {"megabytes", bytes / 1e6},
+                    {"copy_us", copy},
+                    {"percent_of_copy", 100 * copy / time}};
   return timing;
 }
 

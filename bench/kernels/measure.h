@@ -1,4 +1,5 @@
-// Times each operation in this process, beside a copy that moves as many bytes.
+// Times each operation in this process: a decode batch behind other kernels, as an engine runs it,
+// and a prefill beside a copy that moves as many bytes.
 #ifndef ATTNPREP_BENCH_KERNELS_MEASURE_H_
 #define ATTNPREP_BENCH_KERNELS_MEASURE_H_
 
@@ -6,6 +7,8 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -13,9 +16,7 @@ namespace attnprep::bench {
 
 struct KernelTiming {
   std::string name;
-  int64_t bytes;  // The least that it must read and write.
-  double microseconds;
-  double copy_microseconds;
+  std::vector<std::pair<std::string, double>> figures;  // Each name says its unit.
 };
 
 // Runs the cases whose name, such as "compress/4, 32 tokens", contains `only`. They run on the
