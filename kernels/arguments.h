@@ -71,14 +71,7 @@ struct Vector {
 
   ATTNPREP_HD T& operator[](int32_t i) const { return *Advanced(data, i, stride); }
   // Element `i`, which is not negative, or `otherwise` if the vector is absent or too short.
-  template <typename In = Reader>
-  ATTNPREP_HD T Or(int32_t i, T otherwise, const In& in = {}) const {
-    return in.Read(Advanced(data, i, stride), i < size, otherwise);
-  }
-  template <typename In>
-  ATTNPREP_HD T Get(int32_t i, const In& in) const {
-    return in.Read(&(*this)[i], true, T{});
-  }
+  ATTNPREP_HD T Or(int32_t i, T otherwise) const { return i < size ? (*this)[i] : otherwise; }
 };
 
 using Int32s = Vector<const int32_t>;
@@ -90,9 +83,8 @@ struct Liveness {
   Int64s slots;
   bool by_slots = false;
 
-  template <typename In = Reader>
-  ATTNPREP_HD bool operator()(int32_t t, const In& in = {}) const {
-    return (slots.Or(t, by_slots ? -1 : 0, in) >= 0) & (flags.Or(t, 1, in) != 0);
+  ATTNPREP_HD bool operator()(int32_t t) const {
+    return (slots.Or(t, by_slots ? -1 : 0) >= 0) & (flags.Or(t, 1) != 0);
   }
 };
 

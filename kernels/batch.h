@@ -44,7 +44,7 @@ struct CheckChunk {
     if (i < seq_lens.size) requests_out[i] = RequestOf(i);
     if (i >= positions.size) return;
     const int64_t token = int64_t{i} + query_starts[0];
-    const int32_t b = FindSegment(query_starts, query_starts.size, token, context);
+    const int32_t b = FindSegment(query_starts, query_starts.size, token);
     int32_t result = kNone;
     if (b >= 0 && b < seq_lens.size && live(i)) {
       const int64_t position = int64_t{seq_lens[b]} - query_starts[b + 1] + token;

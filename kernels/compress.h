@@ -36,21 +36,17 @@ struct Groups {
   };
 
   ATTNPREP_HD bool online() const { return state.encoding.format == PageFormat::kOnlineState; }
-  template <typename In = Reader>
-  ATTNPREP_HD Token At(int32_t t, const In& in = {}) const {
-    return {t, requests.Get(t, in), positions.Get(t, in)};
-  }
+  ATTNPREP_HD Token At(int32_t t) const { return {t, requests[t], positions[t]}; }
   ATTNPREP_HD int32_t PlaceInGroup(const Token& token) const {
     return token.position & (ratio - 1);
   }
 
   // Whether this step's input holds the token of the same request `distance` positions away.
-  template <typename In = Reader>
-  ATTNPREP_HD bool InStep(const Token& token, int32_t distance, const In& in = {}) const {
+  ATTNPREP_HD bool InStep(const Token& token, int32_t distance) const {
     const uint32_t t = token.t + distance;
     const bool inside = t < static_cast<uint32_t>(tokens);
     // Not a branch, so that it loads beside `token`.
-    const Token other = At(inside ? t : token.t, in);
+    const Token other = At(inside ? t : token.t);
     return inside & (other.request == token.request) &
            (other.position == token.position + distance);
   }
@@ -68,34 +64,30 @@ struct Groups {
   }
 
   // Whether a later step, a rollback or a prefix hit can need the token's state.
-  template <typename In = Reader>
-  ATTNPREP_HD bool Saves(const Token& token, const In& in = {}) const {
+  ATTNPREP_HD bool Saves(const Token& token) const {
     const int32_t to_group_end = ratio - 1 - PlaceInGroup(token);
-    const bool has_state = HasState(token, state_slots.Or(token.t, kNone, in));
+    const bool has_state = HasState(token, state_slots.Or(token.t, kNone));
     const bool ends_block = overlap & (prefix_block.value() > 1) &
                             (prefix_block.Remainder(token.position + to_group_end + 1) == 0);
     // It is not needed once the last token that reads it is certain to be accepted. Padding may
     // hold stale positions, so only a token with a state slot proves that.
     const int32_t to_last_reader = online() ? 1 : to_group_end + (overlap ? ratio : 0);
     const int32_t distance = to_last_reader + rollback_tokens;
-    const bool live = state_slots.Or(token.t + distance, kNone, in) >= 0;
-    return has_state & (ends_block | !(live & InStep(token, distance, in)));
+    const bool live = state_slots.Or(token.t + distance, kNone) >= 0;
+    return has_state & (ends_block | !(live & InStep(token, distance)));
   }
 
-  template <typename In = Reader>
-  ATTNPREP_HD bool HasBadPosition(const Token& token, const In& in = {}) const {
+  ATTNPREP_HD bool HasBadPosition(const Token& token) const {
     return !IsPosition(token.position) &&
-           (slots.Or(token.t, kNone, in) & state_slots.Or(token.t, kNone, in)) >= 0;
+           (slots.Or(token.t, kNone) & state_slots.Or(token.t, kNone)) >= 0;
   }
 
   // The slot of the state saved for the token `back` positions earlier, or a fault. It is kNone
   // before position 0, and unless it is `wanted`.
-  template <typename In>
-  ATTNPREP_HD int32_t Saved(const Token& token, int32_t back, const In& context,
+  ATTNPREP_HD int32_t Saved(const Token& token, int32_t back, const Context& context,
                             bool reporter = true, bool wanted = true) const {
     const int64_t position = token.position - back;
-    const int32_t slot =
-        state_table.Find(token.request, position, context, wanted & IsPosition(position));
+    const int32_t slot = state_table.Find(token.request, position, wanted & IsPosition(position));
     CountIfFailed(slot, context, reporter);
     return slot;
   }
@@ -229,10 +221,9 @@ struct Compress {
   };
 
   // The kv_score row of the token `back` positions before `token`.
-  template <typename In>
-  ATTNPREP_HD Member MemberOf(const Groups::Token& token, int32_t back, const In& context,
+  ATTNPREP_HD Member MemberOf(const Groups::Token& token, int32_t back, const Context& context,
                               bool reporter = true, bool wanted = true) const {
-    const bool in_step = groups.InStep(token, -back, context) & wanted;
+    const bool in_step = groups.InStep(token, -back) & wanted;
     const int32_t slot = groups.Saved(token, back, context, reporter, wanted & !in_step);
     return {in_step ? kv_score.At<float>(token.t - back) : groups.StateAt(slot), slot};
   }

@@ -43,15 +43,6 @@ struct Signal {
   uint32_t* blocks_done = nullptr;  // Zero between launches. Streams must not share one.
 };
 
-// Decisions read memory through a reader, such as this or a Context, so that the GPU can put one in
-// its place that notes what they depend on.
-struct Reader {
-  template <typename T>
-  ATTNPREP_HD T Read(const T* at, bool wanted, T otherwise) const {
-    return wanted ? *at : otherwise;
-  }
-};
-
 struct Context {
   Counters* counters = nullptr;
   // Optional. While it is not 0, operations leave caches alone and index maps give -1.
@@ -59,15 +50,10 @@ struct Context {
   // The program is part of a plan or a graph, so what its host knew of the step is out of date.
   bool replayed = false;
 
-  template <typename T>
-  ATTNPREP_HD T Read(const T* at, bool wanted, T otherwise) const {
-    return Reader().Read(at, wanted, otherwise);
-  }
-
   // It can change during a launch, so no barrier may depend on it.
   ATTNPREP_HD bool Aborted() const {
 #ifdef __CUDA_ARCH__
-    return abort && __ldcg(abort);
+    return (abort ? __ldcg(abort) : 0) != 0;
 #else
     return abort && __atomic_load_n(abort, __ATOMIC_RELAXED);
 #endif

@@ -36,19 +36,18 @@ struct RowSource {
     int64_t count;
     bool sound;
   };
-  template <typename In = Reader>
-  ATTNPREP_HD Span SpanOf(int32_t b, const In& in = {}) const {
+  ATTNPREP_HD Span SpanOf(int32_t b) const {
     int64_t first, count, room;
     if (kind == Kind::kPadded) {
-      const int32_t tokens = seq_lens.Get(b, in);
+      const int32_t tokens = seq_lens[b];
       const int32_t length = tokens < 0 ? -1 : static_cast<int32_t>(ratio.Quotient(tokens));
-      count = gather_lens.Or(b, length, in);
+      count = gather_lens.Or(b, length);
       first = length - count;
       room = int64_t{request_rows.value()} - offset;
     } else {
-      const int64_t start = starts.Get(b, in), next = starts.Or(b + 1, rows, in);
-      count = seq_lens.data ? seq_lens.Get(b, in) : next - start;
-      first = first_rows.Or(b, 0, in);
+      const int64_t start = starts[b], next = starts.Or(b + 1, rows);
+      count = seq_lens.data ? seq_lens[b] : next - start;
+      first = first_rows.Or(b, 0);
       room = start < 0 ? -1 : Min<int64_t>(next, rows) - start;
     }
     const bool valid = count >= 0 && first >= 0 && first + count <= INT32_MAX && room >= 0;
@@ -60,24 +59,22 @@ struct RowSource {
   }
 
   // A slot; kUntouched; or another negative number for a row of zeros.
-  template <typename In>
-  ATTNPREP_HD int32_t SlotOf(int32_t row, const Pages& pages, const In& context,
+  ATTNPREP_HD int32_t SlotOf(int32_t row, const Pages& pages, const Context& context,
                              bool reporter = true) const {
     int32_t slot;
     if (kind == Kind::kSlots) {
-      const int64_t listed = slots.Get(row, context);
+      const int64_t listed = slots[row];
       slot = listed < 0 ? kNone : pages.Has(listed) ? listed : Failed(Fault::kSlot);
     } else {
       const bool padded = kind == Kind::kPadded;
-      const int32_t b =
-          padded ? request_rows.Quotient(row) : FindSegment(starts, batch, row, context);
+      const int32_t b = padded ? request_rows.Quotient(row) : FindSegment(starts, batch, row);
       if (b < 0) return kUntouched;
-      const int64_t i = padded ? int64_t{request_rows.Remainder(row)} - offset
-                               : int64_t{row} - starts.Get(b, context);
-      const int32_t request = requests.Or(b, b, context);
-      const Span span = SpanOf(b, context);
+      const int64_t i =
+          padded ? int64_t{request_rows.Remainder(row)} - offset : int64_t{row} - starts[b];
+      const int32_t request = requests.Or(b, b);
+      const Span span = SpanOf(b);
       if (i < 0 || i >= span.count) return kUntouched;
-      slot = table.Find(request, span.first + i, context);
+      slot = table.Find(request, span.first + i);
     }
     CountIfFailed(slot, context, reporter);
     return slot;
@@ -136,14 +133,12 @@ struct MoveRows {
     RowAddress from;
     RowAddress to;  // Null to skip the pair.
   };
-  template <typename In>
-  ATTNPREP_HD Copy CopyOf(int32_t view, int32_t pair, const In& context, bool reporter) const {
+  ATTNPREP_HD Copy CopyOf(int32_t view, int32_t pair, const Context& context, bool reporter) const {
     const Pages& p = pages[view];
-    const int64_t source = sources.Get(pair, context),
-                  destination = destinations.Get(pair, context);
+    const int64_t source = sources[pair], destination = destinations[pair];
     const bool wanted = !context.Aborted() & (source >= 0) & (destination >= 0);
     const bool inside = p.Has(source) & p.Has(destination);
-    const bool barred = p.guard.Barred(context);
+    const bool barred = p.guard.Barred();
     context.CountIf(wanted & (barred | !inside) & reporter & (leg != Leg::kFromScratch),
                     inside ? Fault::kStep : Fault::kSlot);
     if (!(wanted & inside) | barred) return {};

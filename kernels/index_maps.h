@@ -70,11 +70,10 @@ struct IndexMap {
   int32_t window_offset;
 
   // The GPU knows the kind when it compiles, so this and TargetOf take it again.
-  template <typename In>
-  ATTNPREP_HD Entries EntriesOf(Kind kind, int32_t t, const In& in) const {
-    if (kind == Kind::kTopK) return TopKEntries(t, in);
-    if (kind == Kind::kCombined) return CombinedEntries(t, in);
-    const int64_t position = positions.Get(t, in);
+  ATTNPREP_HD Entries EntriesOf(Kind kind, int32_t t) const {
+    if (kind == Kind::kTopK) return TopKEntries(t);
+    if (kind == Kind::kCombined) return CombinedEntries(t);
+    const int64_t position = positions[t];
     if (!IsPosition(position)) return {.status = Failed(Fault::kPosition)};
     const int32_t seen = position + 1;
     if (kind == Kind::kWindow)
@@ -100,12 +99,20 @@ struct IndexMap {
     return j < entries.size() ? entries.run_start - entries.listed + j : kNone;
   }
 
-  template <typename In>
-  ATTNPREP_HD Target TargetOf(Kind kind, int32_t t, const Entries& entries,
-                              const In& context) const {
-    const int32_t request = requests.Or(t, 0, context);
-    const int32_t prefill = prefill_request.Or(t, kNone, context);
-    if (!live(t, context) | context.Aborted()) return {};
+  // What a row's target depends on. Apart from TargetOf, so that it loads beside the position.
+  struct Token {
+    int32_t t;
+    int32_t request;
+    int32_t prefill;
+    bool live;
+  };
+  ATTNPREP_HD Token TokenAt(int32_t t, const Context& context) const {
+    return {t, requests.Or(t, 0), prefill_request.Or(t, kNone), bool(live(t) & !context.Aborted())};
+  }
+
+  ATTNPREP_HD Target TargetOf(Kind kind, const Token& token, const Entries& entries) const {
+    const auto [t, request, prefill, is_live] = token;
+    if (!is_live) return {};
     if (entries.status != kNone) return {.status = entries.status};
     const int32_t status = entries.cut ? Failed(Fault::kLength) : kNone;
     if (kind != Kind::kTopK && t >= translated_tokens) return {Target::Mode::kAsIs, status};
@@ -114,7 +121,7 @@ struct IndexMap {
     }
     if (prefill < 0)
       return {.mode = Target::Mode::kSlots, .status = status, .table = table.Row(request)};
-    const int32_t start = prefill_starts.Get(prefill, context);
+    const int32_t start = prefill_starts[prefill];
     if (start < 0) return {.status = Failed(Fault::kLength)};
     return {.mode = Target::Mode::kGathered, .start = start};
   }
@@ -159,9 +166,8 @@ struct IndexMap {
 
  private:
   // Only the bound depends on the position, so the list can load beside it.
-  template <typename In>
-  ATTNPREP_HD Entries TopKEntries(int32_t t, const In& in) const {
-    const int64_t position = positions.Or(t, 0, in);
+  ATTNPREP_HD Entries TopKEntries(int32_t t) const {
+    const int64_t position = positions.Or(t, 0);
     const int32_t seen = ratio.Quotient(static_cast<uint32_t>(position) + 1);
     return {.list = indices.At<int32_t>(t),
             .listed = top_k,
@@ -169,15 +175,14 @@ struct IndexMap {
             .status = IsPosition(position) ? kNone : Failed(Fault::kPosition)};
   }
 
-  template <typename In>
-  ATTNPREP_HD Entries CombinedEntries(int32_t t, const In& in) const {
-    const int64_t token = int64_t{t} + query_starts.Get(0, in);
-    const int32_t b = FindSegment(query_starts, query_starts.size, token, in);
+  ATTNPREP_HD Entries CombinedEntries(int32_t t) const {
+    const int64_t token = int64_t{t} + query_starts[0];
+    const int32_t b = FindSegment(query_starts, query_starts.size, token);
     if (b < 0 || b >= seq_lens.size) return {};
-    const int64_t seq_len = seq_lens.Get(b, in);
-    const int64_t seen = seq_len - query_starts.Get(b + 1, in) + token + 1;
+    const int64_t seq_len = seq_lens[b];
+    const int64_t seen = seq_len - query_starts[b + 1] + token + 1;
     const int64_t run = Min<int64_t>(seen, window);
-    const int64_t first = window_offset + (seen - run) - (seq_len - gather_lens.Get(b, in));
+    const int64_t first = window_offset + (seen - run) - (seq_len - gather_lens[b]);
     if (!IsPosition(seen - 1) || first < window_offset || first + run > request_rows) {
       return {.status = Failed(Fault::kLength)};
     }
@@ -199,14 +204,12 @@ struct CompressedSlots {
   BlockTable table;
   Vector<int64_t> out;
 
-  template <typename In>
-  ATTNPREP_HD int32_t SlotOf(int32_t t, const In& context) const {
-    const int64_t position = positions.Get(t, context);
-    const int32_t request = requests.Get(t, context);
-    const bool counts = live(t, context) & !context.Aborted();
+  ATTNPREP_HD int32_t SlotOf(int32_t t, const Context& context) const {
+    const int64_t position = positions[t];
+    const int32_t request = requests[t];
+    const bool counts = live(t) & !context.Aborted();
     const bool ends_group = IsPosition(position) & (ratio.Remainder(position + 1) == 0);
-    const int32_t slot =
-        table.Find(request, ratio.Quotient(position), context, counts & ends_group);
+    const int32_t slot = table.Find(request, ratio.Quotient(position), counts & ends_group);
     CountIfFailed(counts & !IsPosition(position) ? Failed(Fault::kPosition) : slot, context);
     return slot < 0 ? kNone : slot;
   }

@@ -103,28 +103,35 @@ struct Pages {
     return {page + r * row_stride, page + (page_rows.value() * row_stride + r * row.scales)};
   }
 
-  // Where to write `slot`: nowhere for padding, a bad slot, an aborted step or one that is not the
-  // engine's own. Threads that share a row all ask, and one of them is the `reporter` of faults.
-  template <typename In>
-  ATTNPREP_HD RowAddress ForWrite(int64_t slot, bool aborted, const In& context,
+  // What forbids writing. A kernel asks beside its first loads.
+  struct Bans {
+    bool aborted;
+    bool foreign;  // The step is not the engine's own.
+  };
+  ATTNPREP_HD Bans BansOf(const Context& context) const {
+    return {context.Aborted(), guard.Barred()};
+  }
+
+  // Where to write `slot`: nowhere for padding, a bad slot or a ban. Threads that share a row all
+  // ask, and one of them is the `reporter` of faults.
+  ATTNPREP_HD RowAddress ForWrite(int64_t slot, Bans bans, const Context& context,
                                   bool reporter) const {
-    const bool barred = guard.Barred(context), writes = Has(slot) & !aborted & !barred;
+    const bool writes = Has(slot) & !bans.aborted & !bans.foreign;
     context.CountIf((slot >= slots) & reporter, Fault::kSlot);
-    context.CountIf(barred & Has(slot) & reporter, Fault::kStep);
+    context.CountIf(bans.foreign & Has(slot) & reporter, Fault::kStep);
     const RowAddress row = At(writes ? slot : 0);
     return {writes ? row.values : nullptr, row.scales};
   }
-  template <typename In>
-  ATTNPREP_HD RowAddress ForWrite(int64_t slot, const In& context, bool reporter = true) const {
-    return ForWrite(slot, context.Aborted(), context, reporter);
+  ATTNPREP_HD RowAddress ForWrite(int64_t slot, const Context& context,
+                                  bool reporter = true) const {
+    return ForWrite(slot, BansOf(context), context, reporter);
   }
 };
 
 // A lookup gives a slot, kNone, or a fault as a number below kNone.
 inline constexpr int32_t kNone = -1;
 ATTNPREP_HD constexpr int32_t Failed(Fault fault) { return -2 - static_cast<int>(fault); }
-template <typename In>
-ATTNPREP_HD void CountIfFailed(int32_t result, const In& context, bool reporter = true) {
+ATTNPREP_HD void CountIfFailed(int32_t result, const Context& context, bool reporter = true) {
   context.CountIf((result < kNone) & reporter, static_cast<Fault>(-2 - result));
 }
 
@@ -154,21 +161,19 @@ struct BlockTable {
   ATTNPREP_HD int32_t Slot(uint32_t page, uint32_t i) const {
     return (page >> shift) * page_stride_rows + page_rows.Remainder(i);
   }
-  template <typename In = Reader>
-  ATTNPREP_HD int32_t Mapped(int32_t slot, const In& in = {}) const {
-    const int64_t mapped = slot_map.Get(slot, in);
+  ATTNPREP_HD int32_t Mapped(int32_t slot) const {
+    const int64_t mapped = slot_map[slot];
     return mapped >= 0 && mapped < mapped_slots ? mapped : Failed(Fault::kSlot);
   }
 
   // The slot of row `i` of `request`, or a fault; kNone unless it is `wanted`, and then `i` is
   // below 2^31. These are selects, so that the GPU can do other work while the entry loads.
-  template <typename In>
-  ATTNPREP_HD int32_t Find(int32_t request, uint32_t i, const In& in, bool wanted = true) const {
+  ATTNPREP_HD int32_t Find(int32_t request, uint32_t i, bool wanted = true) const {
     const bool listed = wanted & Has(request) & (Column(i) < width);
-    const uint32_t page = in.Read(Row(request) + Column(i), listed, static_cast<int32_t>(pages));
+    const uint32_t page = listed ? Row(request)[Column(i)] : pages;
     const Fault fault = listed ? Fault::kPage : Has(request) ? Fault::kIndex : Fault::kRequest;
     const int32_t slot = page < pages ? Slot(page, i) : wanted ? Failed(fault) : kNone;
-    return slot_map.data && slot >= 0 ? Mapped(slot, in) : slot;
+    return slot_map.data && slot >= 0 ? Mapped(slot) : slot;
   }
 };
 
@@ -176,12 +181,11 @@ struct BlockTable {
 ATTNPREP_HD bool IsPosition(int64_t position) { return static_cast<uint64_t>(position) < 1u << 30; }
 
 // The last b with starts[b] <= i, or -1. `starts` ascends.
-template <typename In>
-ATTNPREP_HD int32_t FindSegment(const Int32s& starts, int32_t segments, int64_t i, const In& in) {
+ATTNPREP_HD int32_t FindSegment(const Int32s& starts, int32_t segments, int64_t i) {
   int32_t low = -1;
   for (int32_t high = segments; high - low > 1;) {
     const int32_t middle = low + (high - low) / 2;
-    if (starts.Get(middle, in) <= i) {
+    if (starts[middle] <= i) {
       low = middle;
     } else {
       high = middle;

@@ -24,14 +24,11 @@ struct ViewGuard {
   float scale = 0;               // That it writes plain FP8 with.
 
   // Whether it must leave the view alone. It can change during a launch, as Context::Aborted can.
-  template <typename In>
-  ATTNPREP_HD bool Barred(const In& in) const {
-    return in.Read(reinterpret_cast<const uint32_t*>(record), engine != 0, 0u) != engine;
-  }
+  ATTNPREP_HD bool Barred() const { return (engine != 0 ? record->engine : 0) != engine; }
 
   // One thread of an operation that stores rows at `slots` calls it.
   ATTNPREP_HD void Sign(const Int64s& slots, const Context& context) const {
-    if (!record || Barred(context) || context.Aborted()) return;
+    if (!record || Barred() || context.Aborted()) return;
     if (scale != 0 && scale != record->scale && AnyToken(slots)) {
       const bool changes = record->scale != 0;
       context.CountIf(changes, Fault::kScale);

@@ -21,7 +21,7 @@ int32_t Translate(const IndexMap& p, int32_t t, const IndexMap::Target& target, 
       return entry < 0 ? entry : p.GatheredRow(target, entry);
     case IndexMap::Target::Mode::kSlots:
       const int32_t row = entry < 0 ? entry : p.OwnRow(entry);
-      return row < 0 ? row : p.table.Find(p.requests[t], row, Reader());
+      return row < 0 ? row : p.table.Find(p.requests[t], row);
   }
   return kNone;
 }
@@ -30,8 +30,8 @@ int32_t Translate(const IndexMap& p, int32_t t, const IndexMap::Target& target, 
 
 void Run(const IndexMap& p, const Context& context) {
   for (int32_t t = 0; t < p.tokens; ++t) {
-    const IndexMap::Entries entries = p.EntriesOf(p.kind, t, context);
-    const IndexMap::Target target = p.TargetOf(p.kind, t, entries, context);
+    const IndexMap::Entries entries = p.EntriesOf(p.kind, t);
+    const IndexMap::Target target = p.TargetOf(p.kind, p.TokenAt(t, context), entries);
     CountIfFailed(target.status, context);
     int32_t* out = p.out.At<int32_t>(t);
     int32_t valid = 0, written = 0;

@@ -5,6 +5,7 @@
 #include "kernels/attention_inputs.h"
 #include "kernels/cuda/encode.cuh"
 #include "kernels/cuda/placement.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -44,28 +45,29 @@ struct QueryTask : Task<P> {
 
   QueryTask() = default;
   QueryTask(const P& params, int32_t heads, int32_t each, int threads = kBlockThreads)
-      : Task<P>{.scouts = ScoutsFor(params.positions.size), .p = params}, groups(heads, each) {
+      : Task<P>{.prefetch_warps = PrefetchWarps(params.positions.size), .p = params},
+        groups(heads, each) {
     this->blocks = groups.Blocks(params.tokens, threads);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
-    PrefetchAngles(this->p.rope, Peek(this->p.positions, t, kNoPosition));
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    PrefetchAngles(this->p.rope, this->p.positions[t]);
   }
 };
 
-// The scout of an operation that normalizes a row of `width` values, rotates it and stores it.
+// For an operation that normalizes a row of `width` values, rotates it and stores it.
 template <typename Params>
-ATTNPREP_DEVICE void ScoutInsert(const Params& p, int32_t t, const Floats& weight, int width) {
+ATTNPREP_DEVICE void PrefetchForInsert(const Params& p, int32_t t, const Floats& weight,
+                                       int width) {
   if (t < p.slots.size) Prefetch(&p.slots[t]);
   if (t == 0) PrefetchFloats(weight, width);
-  PrefetchAngles(p.rope, Peek(p.positions, t, kNoPosition));
+  PrefetchAngles(p.rope, p.positions.Or(t, 0));
 }
 
 // One warp for each token's KV, then one for each kHeads heads of its query.
 template <int kHeads, int kBlockSize = kBlockThreads>
 struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   static constexpr int kThreads = kBlockSize;
-  static constexpr bool kAwaitsItself = true;
 
   uint32_t kv_blocks = 0;
   HeadGroups groups;
@@ -76,7 +78,7 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
         kv_blocks(BlocksOfWarps(p.slots.size, kThreads)),
         groups(p.padded_heads, kHeads) {
     blocks = kv_blocks + (p.padded_heads > 0 ? groups.Blocks(p.tokens, kThreads) : 0);
-    scouts = ScoutsFor(p.tokens);
+    prefetch_warps = PrefetchWarps(p.tokens);
   }
 
   ATTNPREP_HD void Describe(Form& form) {
@@ -87,7 +89,9 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
     form.Holds(p.rope.data != nullptr);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const { ScoutInsert(p, t, p.kv_norm_weight, kKvWidth); }
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    PrefetchForInsert(p, t, p.kv_norm_weight, kKvWidth);
+  }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     p.half == Half::kBf16 ? RunAs<Half::kBf16>(context, block) : RunAs<Half::kFp16>(context, block);
@@ -103,14 +107,12 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   template <Half kHalf>
   ATTNPREP_DEVICE void InsertKv(const Context& context, int32_t t) const {
     if (t >= p.slots.size) return;
-    const std::byte* kv = p.kv.At(t);
-    AwaitEarlierKernels(t, kv);
     const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
-    const auto packed = KvRow::Packed::Load(kv);
+    const auto packed = KvRow::Packed::Load(p.kv.At(t));
     const KvRow::Weights weight(p.kv_norm_weight);
-    const bool aborted = context.Aborted();
+    const Pages::Bans bans = p.pages.BansOf(context);
     const Angles angles = KvRow::LoadAngles(p.rope, position);
-    const RowAddress to = p.pages.ForWrite(slot, aborted, context, Lane() == 0);
+    const RowAddress to = p.pages.ForWrite(slot, bans, context, Lane() == 0);
     if (!to.values) return;
     if (!p.rope.Covers(position)) {
       if (p.padded_heads == 0 && Lane() == 0)
@@ -131,11 +133,10 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
 
   template <Half kHalf>
   ATTNPREP_DEVICE void PrepareQuery(const Context& context, uint32_t block) const {
-    auto [t, first] = groups.Of(block);
+    const auto [t, first] = groups.Of(block);
     if (t >= p.tokens) return;
     const std::byte* q = p.q.At(t, first);
     std::byte* out = p.q_out.At(t, first);
-    AwaitEarlierKernels(t, first, q, out);
     const auto head_out = [&](int i) { return Advanced(out, i, p.q_out.strides[1]); };
     int live = 0;  // Heads of this group that are not zeros.
     if (first < p.heads) {

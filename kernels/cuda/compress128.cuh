@@ -20,8 +20,6 @@ struct Compress128Task : Task<Compress> {
   static constexpr int kThreads = kBlockTeams * kCompressorThreads;
   static constexpr int kWarps = kCompressorThreads / kWarpLanes;  // Of a team.
   static constexpr int kClusterBlocks = kClusterTeams / kBlockTeams;
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = kFew;
   static constexpr int kRatio = 128;
   static constexpr int kBatch = 4;
   static constexpr int kWarpMembers = kRatio / kWarps;
@@ -56,7 +54,7 @@ struct Compress128Task : Task<Compress> {
     }
     blocks = clusters * kClusterBlocks;
     if (kBlockTeams == 1) blocks += short_runs.count() + BlocksOfWarps(saver.warps(), kThreads);
-    scouts = ScoutsFor(groups.tokens);
+    prefetch_warps = PrefetchWarps(groups.tokens);
   }
 
   ATTNPREP_HD void Describe(Form& form) {
@@ -69,8 +67,8 @@ struct Compress128Task : Task<Compress> {
     saver.OneTokenEach(form);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
-    const Token token = PeekToken(p.groups, t);
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    const Token token = TokenToPrefetch(p.groups, t);
     if (!IsPosition(token.position)) return;
     if (EndsGroup(token)) PrefetchForEmit(p, token);
     if (p.groups.online()) {
@@ -82,8 +80,7 @@ struct Compress128Task : Task<Compress> {
     }
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     if (kBlockTeams > 1)
       return RunTeamAndSave(context, block * kBlockTeams + UniformWarp() / kWarps);
     if (block < clusters * kClusterBlocks) return RunTeam(context, block);
@@ -152,12 +149,11 @@ struct Compress128Task : Task<Compress> {
   ATTNPREP_DEVICE Placement OutputOf(const Token& token, const Context& context,
                                      bool reporter) const {
     const int64_t slot = EndsGroup(token) ? p.groups.slots.Or(token.t, kNone) : kNone;
-    return Placement::Of(p, GroupStart(p, token), slot, context, reporter);
+    return Placement::Of(p, GroupStart(p, token), slot, p.pages.BansOf(context), context, reporter);
   }
 
   ATTNPREP_DEVICE void PoolShort(int32_t t, const Context& context) const {
     const int column = 2 * threadIdx.x;
-    AwaitEarlierKernels(t);
     const auto input = [&](int back) {
       const float* row = p.kv_score.At<float>(t - back) + column;
       return Pooling2::Member{Read<float2>(row), Read<float2>(row + kKvWidth)};
@@ -222,16 +218,19 @@ struct Compress128Task : Task<Compress> {
     auto& of_warp = of_team[team % kBlockTeams];
     const Groups& groups = p.groups;
     const int32_t cluster_number = team / kClusterTeams, rank = team % kClusterTeams;
-    int32_t warp = kBlockTeams > 1 ? UniformWarp() % kWarps : UniformWarp();
-    int32_t judged = Min(TokenOf(cluster_number, rank, Lane()), groups.tokens);
+    const int32_t warp = kBlockTeams > 1 ? UniformWarp() % kWarps : UniformWarp();
+    const int32_t judged = Min(TokenOf(cluster_number, rank, Lane()), groups.tokens - 1);
+    // These load while the cluster's blocks meet.
+    const Token candidate = warp == 0 ? groups.At(judged) : Token{};
+    const int64_t slot = warp == 0 ? groups.slots.Or(judged, kNone) : kNone;
+    if (groups.tokens > kFewTokens) PrefetchShare(team, warp);
     Exchange exchange;
-    if (groups.tokens > kFewTokens) PrefetchShare(team, warp);  // There are no scouts.
 
-    AwaitEarlierKernels(judged, warp);
     if (warp == 0) {
-      const Token token = groups.At(Min(judged, groups.tokens - 1));
-      const bool wanted = groups.online() ? IsLong(token) && HasWork(token) : groups.Emits(token);
-      exchange.Give(rank, __ballot_sync(kAllLanes, wanted && judged < groups.tokens));
+      const bool wanted =
+          groups.online() ? IsLong(candidate) && HasWork(candidate) : groups.Emits(candidate, slot);
+      exchange.Give(rank, __ballot_sync(kAllLanes, wanted && TokenOf(cluster_number, rank, Lane()) <
+                                                                 groups.tokens));
     } else if (warp == 1 && groups.tokens > kDecodeTokens) {
       // A prefill reads every row, so some can arrive while the groups are being found. More would
       // delay the finding.
@@ -292,8 +291,9 @@ struct Compress128Task : Task<Compress> {
       const int line = origin + Lane() / kWarpMembers * kWarpLanes;
       Prefetch(row + line);
       Prefetch(row + line + kKvWidth);
+      Prefetch(Ape(MemberNumber(warp)) + line);
     }
-    if (warp == 0 && p.groups.tokens > kFewTokens) PrefetchForEmit(p, token);
+    if (warp == 0) PrefetchForEmit(p, token);
     Pooling2 pool = Pooling2::Empty();
 #pragma unroll(kFew ? kWarpMembers / kBatch : 1)
     for (int lane = 0; lane < kWarpMembers; lane += kBatch) {

@@ -3,8 +3,6 @@
 #ifndef ATTNPREP_KERNELS_CUDA_COMPRESS4_CUH_
 #define ATTNPREP_KERNELS_CUDA_COMPRESS4_CUH_
 
-#include <tuple>
-
 #include "kernels/cuda/pooling.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -13,9 +11,8 @@ namespace attnprep::kernels::cuda {
 template <int kWidth>
 struct Compress4Task : Task<Compress> {
   static constexpr int kThreads = kCompressorThreads;
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = true;
   static constexpr int kRegisters = kWidth == kKvWidth ? 64 : 80;
+  static constexpr int kUsualRegisters = 80;
   static constexpr int kRatio = 4;
   static constexpr int kRowWarps = kWidth == kKvWidth ? KvEmitter::kParts : 1;
   static constexpr int kMembers = 2 * kRatio;
@@ -33,7 +30,7 @@ struct Compress4Task : Task<Compress> {
         saver(p.groups),
         saver_blocks(BlocksOfWarps(saver.warps(), kThreads)) {
     blocks = saver_blocks + BlocksOfWarps(workers.count() * kRowWarps, kThreads);
-    scouts = ScoutsFor(p.groups.tokens);
+    prefetch_warps = PrefetchWarps(p.groups.tokens);
   }
 
   ATTNPREP_HD void Describe(Form& form) {
@@ -44,16 +41,15 @@ struct Compress4Task : Task<Compress> {
     saver.OneTokenEach(form);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    const Token token = TokenToPrefetch(p.groups, t);
     if (t == 0) PrefetchLines(p.ape, kMembers * kWidth * sizeof(float));
-    const Token token = PeekToken(p.groups, t);
     if (!IsPosition(token.position) || p.groups.PlaceInGroup(token) != kRatio - 1) return;
     PrefetchForEmit(p, token);
     PrefetchSaved(p.groups, token, kMembers - 1);
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     if (block < saver_blocks) return saver.Run(p, context, GridWarp(block));
     const int32_t warp = GridWarp(block - saver_blocks), worker = warp / kRowWarps;
     if (workers.ManyTokensEach()) PrefetchForPrefill(warp);
@@ -64,7 +60,7 @@ struct Compress4Task : Task<Compress> {
 
  private:
   struct Plan {
-    int32_t emits;
+    bool emits;
     const float* row;  // Of member j, in lane j.
     int32_t slot;      // Of its state,
     int32_t position;  // and its position.
@@ -77,31 +73,26 @@ struct Compress4Task : Task<Compress> {
     PrefetchRun(warp, p.groups);
     if (kWidth != kKvWidth || warp % kRowWarps != 0) return;
     const int32_t t = warp / kRowWarps * kRatio + Lane();
-    AwaitEarlierKernels();
     if (Lane() < kRatio && t < p.groups.tokens)
       PrefetchBulk(p.kv_score.At(t), 4 * kWidth * sizeof(float));
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE Plan PlanFor(int32_t t, bool reporter, const In& in) const {
-    const Token token = p.groups.At(t, in);
-    const int64_t slot = p.groups.slots.Or(t, kNone, in);
+  ATTNPREP_DEVICE Plan PlanFor(int32_t t, bool reporter, const Context& context) const {
+    const Token token = p.groups.At(t);
+    const int64_t slot = p.groups.slots.Or(t, kNone);
+    const Pages::Bans bans = p.pages.BansOf(context);
     const bool emits = p.groups.Emits(token, slot);
     const int member = Lane() % kMembers, back = kMembers - 1 - member;
     const Compress::Member found =
-        p.MemberOf(token, back, in, reporter & (Lane() < kMembers), emits);
-    Plan plan = {
-        emits, OrNoMember<2 * kWidth>(found.row) + member / kRatio * kWidth, found.slot,
-        static_cast<int32_t>(token.position - back),
-        Placement::Of(p, GroupStart(p, token), emits ? slot : kNone, in, reporter & (Lane() == 0))};
-    in.Ready(plan.emits, plan.row, plan.output.to.values, plan.output.to.scales,
-             plan.output.position);
-    return plan;
+        p.MemberOf(token, back, context, reporter & (Lane() < kMembers), emits);
+    return {emits, OrNoMember<2 * kWidth>(found.row) + member / kRatio * kWidth, found.slot,
+            static_cast<int32_t>(token.position - back),
+            Placement::Of(p, GroupStart(p, token), emits ? slot : kNone, bans, context,
+                          reporter & (Lane() == 0))};
   }
 
   // Of two channels.
   ATTNPREP_DEVICE float2 Pool(const Plan& plan, int column) const {
-    if (!plan.emits) return {};
     Pooling2 pooling = Pooling2::Empty();
     pooling.LoadAndAdd<kMembers, 2 * kWidth>(
         [&](int j) { return FromLane(plan.row, j) + column; },
@@ -109,35 +100,26 @@ struct Compress4Task : Task<Compress> {
     return pooling.Mean();
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Emit(int32_t t, int part, const In& context) const {
-    const auto make_plan = [&](const auto& in) { return PlanFor(t, part == 0, in); };
+  ATTNPREP_DEVICE void Emit(int32_t t, int part, const Context& context) const {
+    const Plan plan = PlanFor(t, part == 0, context);
+    if (!plan.emits) return;
     if constexpr (kWidth == kKvWidth) {
       __shared__ alignas(16) float squares[kRatio][kRowWarps];
-      const auto [plan, loaded] =
-          PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
-            const KvEmitter emitter(p, plan.output, part);
-            const Inspection found(p.groups, plan.slot, plan.position);
-            return std::tuple(emitter, found, Pool(plan, emitter.column()));
-          });
-      if (!plan.emits) return;
-      const auto& [emitter, found, pooled] = loaded;
+      const KvEmitter emitter(p, plan.output, part);
+      const Inspection found(p.groups, plan.slot, plan.position);
+      const float2 pooled = Pool(plan, emitter.column());
       const float of_part = KvEmitter::SquaresOfPart(pooled);
       if (Lane() == 0) squares[t % kRatio][part] = of_part;
       const bool lacks = found.AnyLacks(p.groups, context, (part == 0) & (Lane() < kMembers));
       __barrier_sync(0);
       if (!lacks) emitter.Emit(pooled, squares[t % kRatio], context);
     } else {
-      const auto [plan, loaded] =
-          PlanAndLoad<kMembers, 3>(context, make_plan, [&](const Plan& plan) {
-            const IndexEmitter emitter(p, plan.output);
-            const Inspection found(p.groups, plan.slot, plan.position);
-            return std::tuple(emitter, found, Pool(plan, Quad::Column()));
-          });
-      if (!plan.emits) return;
-      const auto& [emitter, found, low] = loaded;
-      const Quad pooled = Quad::Of(low, Pool(plan, Quad::Column() + 2));
-      if (!found.AnyLacks(p.groups, context, Lane() < kMembers)) emitter.Emit(pooled, context);
+      const IndexEmitter emitter(p, plan.output);
+      const Inspection found(p.groups, plan.slot, plan.position);
+      const float2 low = Pool(plan, Quad::Column());
+      // Between the halves, or the loads of both would be in flight at once, and spill.
+      if (found.AnyLacks(p.groups, context, Lane() < kMembers)) return;
+      emitter.Emit(Quad::Of(low, Pool(plan, Quad::Column() + 2)), context);
     }
   }
 };

@@ -35,7 +35,7 @@ constexpr uint64_t kMaxThreads = 1 << 20;
 
 // Empty if fewer than two operations fit, or if they have more than kMaxThreads threads.
 template <typename... Tasks>
-std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, Destination to) {
+std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, const Destination& to) {
   std::vector<const Op*> rest = pending;
   return std::apply(
       [&](Tasks... tasks) -> std::optional<cudaError_t> {
@@ -43,8 +43,7 @@ std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, Destination
             ((uint64_t{tasks.blocks} * Tasks::kThreads) + ...) > kMaxThreads)
           return {};
         pending = rest;
-        if (!pending.empty()) to.signal = {};
-        return LaunchUsualOrNot(to, tasks...);
+        return LaunchUsualOrNot(to.Part(true, pending.empty()), tasks...);
       },
       std::tuple<Tasks...>());
 }
@@ -60,15 +59,15 @@ cudaError_t LaunchFused(std::vector<const Op*>& pending, const Destination& to) 
   if (!result) result = TryFused<Compress128Task<true>, Insert>(pending, to);
   // A layer of V3.2 or GLM in two stages, either side of the query projections; or else in one.
   if (!result && Holds<RmsNorm>(pending)) {
-    result = TryFused<IndexKeyInsertTask<>, MlaInsertTask<true>, RmsNormTask, ClearIndicesTask>(
-        pending, to);
+    result =
+        TryFused<IndexKeyInsertTask<>, MlaInsertTask, RmsNormTask, ClearIndicesTask>(pending, to);
   }
   if (!result && Holds<RotateQuery>(pending)) {
     result = TryFused<FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8>, RotateQueryTask>(
         pending, to);
   }
   if (!result) {
-    result = TryFused<PoolIndexKeysTask<true>, IndexKeyInsertTask<>, MlaInsertTask<true>,
+    result = TryFused<PoolIndexKeysTask<true>, IndexKeyInsertTask<>, MlaInsertTask,
                       FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8>, PackQueryTask>(
         pending, to);
   }

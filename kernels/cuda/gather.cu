@@ -1,4 +1,5 @@
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/row.cuh"
 #include "kernels/cuda/usual.cuh"
 
@@ -8,15 +9,11 @@ namespace {
 // A gather's warp takes kTile output rows. Its lanes first find one row's slot each.
 template <typename P, int kTile>
 struct GatherTask : Task<P> {
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = kTile <= 16;  // Lanes must share the notes.
-  // A longer gather does not notice its first loads.
-  static constexpr int32_t kFewRows = 16384;
-  static constexpr uint32_t kScouts = 8;
+  static constexpr int32_t kPrefetchWarps = 16;
 
   explicit GatherTask(const P& params)
       : Task<P>{.blocks = BlocksOfWarps(CeilDiv(params.source.rows, kTile)),
-                .scouts = params.source.rows <= kFewRows ? kScouts : 0u,
+                .prefetch_warps = PrefetchWarps(kPrefetchWarps),
                 .p = params} {}
 
   ATTNPREP_HD void DescribeSource(RowSource::Kind kind, Form& form) {
@@ -27,38 +24,30 @@ struct GatherTask : Task<P> {
     form.Direct(source.table);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t scout) const {
+  // The requests' lengths, and the start of each one's row if they are the table's first.
+  ATTNPREP_DEVICE void PrefetchFor(int32_t b) const {
+    constexpr uint32_t kEntries = 1024;
     const RowSource& source = this->p.source;
-    if (scout == 0) {
-      PrefetchVectors(source.starts, source.seq_lens, source.gather_lens, source.first_rows,
-                      source.requests, source.slots);
-    }
-    // The start of each request's row, if the requests are the table's first.
-    const uint32_t entries = Min<uint32_t>(source.table.width, 1024);
-    for (int32_t b = scout; b < Min<int32_t>(source.table.requests, 4 * kScouts); b += kScouts)
-      PrefetchLines(source.table.Row(b), entries * sizeof(int32_t));
+    if (b < source.table.requests)
+      PrefetchLines(source.table.Row(b), Min(source.table.width, kEntries) * sizeof(int32_t));
+    if (b == kPrefetchWarps - 1)
+      PrefetchVectors(source.seq_lens, source.gather_lens, source.first_rows, source.requests);
   }
 
   struct Found {
     int32_t row;
-    int32_t written;
+    bool written;
     RowAddress from;  // Null for zeros.
   };
 
-  // Returns this lane's row, and `load(that row)`. Lanes that are kTile apart have the same one.
-  template <typename In, typename Load>
-  ATTNPREP_DEVICE auto FindAndLoad(const In& context, uint32_t block, Load load) const {
+  // This lane's row. Lanes that are kTile apart have the same one.
+  ATTNPREP_DEVICE Found Find(const Context& context, uint32_t block) const {
     const RowSource& source = this->p.source;
     const int32_t row = GridWarp(block) * kTile + Lane() % kTile;
-    const auto find = [&](const auto& in) {
-      const int32_t slot = row < source.rows ? source.SlotOf(row, this->p.pages, in, Lane() < kTile)
-                                             : RowSource::kUntouched;
-      Found found = {row, slot != RowSource::kUntouched,
-                     slot < 0 ? RowAddress{} : this->p.pages.At(slot)};
-      in.Ready(found.written, found.from.values, found.from.scales);
-      return found;
-    };
-    return PlanAndLoad<kTile, kWorksAhead ? (kTile + 1) / 2 : 0>(context, find, load);
+    const int32_t slot = row < source.rows
+                             ? source.SlotOf(row, this->p.pages, context, Lane() < kTile)
+                             : RowSource::kUntouched;
+    return {row, slot != RowSource::kUntouched, slot < 0 ? RowAddress{} : this->p.pages.At(slot)};
   }
 
   ATTNPREP_DEVICE void CheckRequests(const Context& context, uint32_t block) const {
@@ -136,18 +125,15 @@ struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
     return kInFlight > 1 ? FromLane(pointer, i) : pointer;
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const GatherKv& p = this->p;
-    const auto [found, rows] = this->FindAndLoad(context, block, [&](const auto& mine) {
-      std::array<EncodedRow<kFormat>, kInFlight> loaded;
+    const auto found = this->Find(context, block);
+    EncodedRow<kFormat> rows[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const RowAddress from = {OfRow(mine.from.values, i), OfRow(mine.from.scales, i)};
-        if (from.values) loaded[i].Load(from, p.pages.width);
-      }
-      return loaded;
-    });
+    for (int i = 0; i < kInFlight; ++i) {
+      const RowAddress from = {OfRow(found.from.values, i), OfRow(found.from.scales, i)};
+      if (from.values) rows[i].Load(from, p.pages.width);
+    }
     std::byte* mine = found.written ? p.source.Place(p.out, found.row) : nullptr;
     const float kv_scale = kFormat == PageFormat::kFp8 ? p.Scale() : 1;
     this->CheckRequests(context, block);
@@ -165,38 +151,31 @@ struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / k
 
   ATTNPREP_HD void Describe(Form& form) { this->DescribeSource(RowSource::Kind::kPacked, form); }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     constexpr int kTile = kLoads * kWarpLanes / kRowLanes;
     const GatherIndexKeys& p = this->p;
     const int at = 16 * (Lane() % kRowLanes);
     const auto finder = [](int i) { return (i * kWarpLanes + Lane()) / kRowLanes; };
-    struct Keys {
-      uint32_t scales;
-      uint4 values[kLoads];
-    };
-    const auto [found, keys] = this->FindAndLoad(context, block, [&](const auto& mine) {
-      Keys loaded;
-      loaded.scales = mine.from.values ? Read<uint32_t>(mine.from.scales) : 0;
+    const auto found = this->Find(context, block);
+    const uint32_t scales = found.from.values ? Read<uint32_t>(found.from.scales) : 0;
+    uint4 values[kLoads];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const std::byte* from = FromLane(mine.from.values, finder(i));
-        loaded.values[i] = from ? Read<uint4>(from + at) : uint4{};
-      }
-      return loaded;
-    });
+    for (int i = 0; i < kLoads; ++i) {
+      const std::byte* from = FromLane(found.from.values, finder(i));
+      values[i] = from ? Read<uint4>(from + at) : uint4{};
+    }
     const uint32_t written = __ballot_sync(kAllLanes, found.written);
     this->CheckRequests(context, block);
-    if (found.written && Lane() < kTile) Write(p.scales_out.At(found.row), keys.scales);
+    if (found.written && Lane() < kTile) Write(p.scales_out.At(found.row), scales);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       if (written >> finder(i) & 1)
-        Write(p.values_out.At(found.row - Lane() % kTile + finder(i)) + at, keys.values[i]);
+        Write(p.values_out.At(found.row - Lane() % kTile + finder(i)) + at, values[i]);
     }
   }
 };
 
-// Up to this many warps are on the GPU at once, with room for the next kernel's.
+// Up to this many warps are on the GPU at once.
 constexpr int32_t kFewWarps = 2048;
 
 template <PageFormat kFormat>

@@ -3,6 +3,7 @@
 #define ATTNPREP_KERNELS_CUDA_GROUPS_CUH_
 
 #include "kernels/compress.h"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -43,14 +44,12 @@ class Workers {
 
   // Calls `work(t)` with the whole warp for the worker's tokens. It may leave out those that
   // `wanted` does not pick; a worker's only token is not asked about, which saves a round of loads.
-  // So `work` must wait for earlier kernels itself.
   template <typename Wanted, typename Work>
   ATTNPREP_DEVICE void ForEach(int32_t worker, Wanted wanted, Work work) const {
     if (worker >= count_) return;
     const int32_t first = worker * between_workers_;
     uint32_t lanes = 1;
     if (each_ > 1) {
-      AwaitEarlierKernels();
       const int32_t t = first + Lane() * between_tokens_;
       lanes = __ballot_sync(kAllLanes, Lane() < each_ && t < tokens_ && wanted(t));
     }
@@ -87,35 +86,26 @@ ATTNPREP_DEVICE void PrefetchRun(uint32_t worker, const Groups& groups) {
 
 // Calls `save(load(t), state_row)` with the whole warp for each of the worker's tokens that is
 // saved. That returns the row's head to the `reporter`, which also keeps the stamps.
-template <typename In, typename Load, typename Save>
+template <typename Load, typename Save>
 ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, const Workers& workers, int32_t worker,
-                                  const In& context, bool reporter, Load load, Save save) {
-  struct Plan {
-    float* to;
-    int32_t slot;
-    int32_t position;
-  };
+                                  const Context& context, bool reporter, Load load, Save save) {
   const bool stamps = __any_sync(kAllLanes, reporter);
   const auto wanted = [&](int32_t t) {
     if (stamps) groups.StampIfSkipped(t, context);
     return groups.Saves(groups.At(t)) || groups.HasBadPosition(groups.At(t));
   };
   workers.ForEach(worker, wanted, [&](int32_t t) {
-    const auto plan = [&](const auto& in) {
-      const Token token = groups.At(t, in);
-      const int64_t slot = groups.state_slots.Or(t, kNone, in);
-      const bool aborted = in.Aborted(), saves = groups.Saves(token, in);
-      std::byte* to = groups.state.ForWrite(slot, aborted | !saves, in, reporter & saves).values;
-      in.CountIf(groups.HasBadPosition(token, in) & reporter, Fault::kPosition);
-      in.Ready(t, to);
-      return Plan{reinterpret_cast<float*>(to), static_cast<int32_t>(slot),
-                  static_cast<int32_t>(token.position)};
-    };
-    const auto [planned, loaded] =
-        PlanAndLoad<1, 1>(context, plan, [&](const Plan&) { return load(t); });
-    if (planned.to) {
-      const uint64_t head = save(loaded, planned.to);
-      if (reporter) groups.Stamp(planned.slot, planned.position, head);
+    const Token token = groups.At(t);
+    const int64_t slot = groups.state_slots.Or(t, kNone);
+    const auto loaded = load(t);
+    Pages::Bans bans = groups.state.BansOf(context);
+    const bool saves = groups.Saves(token);
+    bans.aborted |= !saves;
+    std::byte* to = groups.state.ForWrite(slot, bans, context, reporter & saves).values;
+    context.CountIf(groups.HasBadPosition(token) & reporter, Fault::kPosition);
+    if (to) {
+      const uint64_t head = save(loaded, reinterpret_cast<float*>(to));
+      if (reporter) groups.Stamp(slot, token.position, head);
     } else if (reporter) {
       groups.StampIfSkipped(t, context);
     }
@@ -132,8 +122,7 @@ class RowSaver {
   ATTNPREP_HD int32_t warps() const { return workers_.count() * parts_.value(); }
   ATTNPREP_HD void OneTokenEach(Form& form) { workers_.OneTokenEach(form); }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const Compress& p, const In& context, int32_t warp) const {
+  ATTNPREP_DEVICE void Run(const Compress& p, const Context& context, int32_t warp) const {
     const int column = parts_.Remainder(warp) * kPart + 4 * Lane();
     struct Part {
       uint4 bits[kLoads];
@@ -167,8 +156,7 @@ class RowSaver {
 class Inspection {
  public:
   ATTNPREP_DEVICE Inspection(const Groups& groups, int32_t slot, int32_t position)
-      : position_(slot < 0 ? slot : position) {
-    Fixed(position_);
+      : position_(Computed(slot < 0 ? slot : position)) {
     if (!groups.stamps || slot < 0) return;
     const int word = Lane() / kApart;
     const void* from = groups.stamps + slot;
@@ -193,19 +181,19 @@ class Inspection {
   uint32_t word_ = 0;
 };
 
-// A scout's token. Its position is not one if it is padding.
-ATTNPREP_DEVICE Token PeekToken(const Groups& groups, int32_t t) {
-  const Token token = {t, Peek(groups.requests, t, 0), Peek(groups.positions, t, kNoPosition)};
-  const bool padding =
-      (Peek(groups.slots, t, int64_t{kNone}) & Peek(groups.state_slots, t, int64_t{kNone})) < 0;
-  return padding ? Token{t, 0, kNoPosition} : token;
+// The token of a prefetch warp. Its position is not one if it is padding.
+ATTNPREP_DEVICE Token TokenToPrefetch(const Groups& groups, int32_t t) {
+  const Token token = groups.At(t);
+  const bool padding = (groups.slots.Or(t, kNone) & groups.state_slots.Or(t, kNone)) < 0;
+  return {t, token.request, padding ? kNone : token.position};
 }
 
 // Prefetches the state saved for the `count` tokens before `token`.
 ATTNPREP_DEVICE void PrefetchSaved(const Groups& groups, const Token& token, int count) {
 #pragma unroll 4
   for (int back = 1 + Lane(); back <= count; back += kWarpLanes) {
-    const int32_t slot = PeekSlot(groups.state_table, token.request, token.position - back);
+    const int64_t position = token.position - back;
+    const int32_t slot = groups.state_table.Find(token.request, position, IsPosition(position));
     if (slot >= 0) PrefetchBulk(groups.state.At(slot).values, groups.state.row.values);
     if (slot >= 0 && groups.stamps) Prefetch(groups.stamps + slot);
   }

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "kernels/cuda/fours.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/usual.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -30,8 +31,6 @@ struct IndexMapTask : Task<IndexMap> {
   static constexpr int kRegisters = kFewRows || kEach > 8 ? 64 : 48;
   // With 32, the warps of 8,192 runs are all on the GPU at once.
   static constexpr int kUsualRegisters = kListed || kFewRows ? kRegisters : 32;
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = kFewRows;
 
   using Fours = MapInFours<kListed>;
 
@@ -44,7 +43,7 @@ struct IndexMapTask : Task<IndexMap> {
   explicit IndexMapTask(const Params& params)
       : Task{.blocks =
                  static_cast<uint32_t>(CeilDiv(int64_t{params.tokens} * kRowThreads, kThreads)),
-             .scouts = ScoutsFor(params.tokens),
+             .prefetch_warps = PrefetchWarps(params.tokens),
              .p = params},
         one_pass(p.columns <= kPassColumns),
         stages(one_pass && p.table.width <= kPassColumns &&
@@ -66,15 +65,13 @@ struct IndexMapTask : Task<IndexMap> {
     if (kTopK) form.Is(p.table.column_mask, ~0u);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
     if (kKind == Kind::kCombined && t == 0)
       PrefetchVectors(p.query_starts, p.seq_lens, p.gather_lens);
     if (t < p.live.slots.size) Prefetch(&p.live.slots[t]);
     if (t < p.live.flags.size) Prefetch(&p.live.flags[t]);
-    if (t < p.prefill_request.size) Prefetch(&p.prefill_request[t]);
-    const int32_t request = Peek(p.requests, t, kNone);
-    const int64_t position = Peek(p.positions, t, kNoPosition);
-    Keep(position);
+    const int32_t request = p.requests.Or(t, kNone);
+    const int64_t position = p.positions.Or(t, 0);
     if (!kLooksUp || !p.table.Has(request)) return;
     if (kKind == Kind::kWindow) {
       const uint32_t column = p.table.Column(position - p.window * Lane() / (kWarpLanes - 1));
@@ -84,8 +81,7 @@ struct IndexMapTask : Task<IndexMap> {
     }
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     constexpr bool kOwnBlock = kThreads == kRowThreads;
     const uint32_t warp = kOwnBlock ? UniformWarp() : GridWarp(block);
     const int32_t t = kOwnBlock ? block : warp / kWarps;
@@ -95,20 +91,14 @@ struct IndexMapTask : Task<IndexMap> {
     if (!kFewRows && !kListed) PrefetchRun(t, p.requests, p.positions, p.live.flags, p.live.slots);
     if (kMayUseFours && fours.fits()) return RunInFours(t, context);
 
-    // For many rows, the first entries load while their number and their target do.
-    constexpr bool kListFirst = !kFewRows && (kTopK || kKind == Kind::kCombined);
-    Values values = {};
-    if constexpr (kListFirst) {
-      AwaitEarlierKernels();
-      values =
-          Values::Load(p.indices.At<int32_t>(t) + Lane(), p.indices.data ? p.top_k - Lane() : 0);
-    }
-    const auto [plan, from_table] = PlanAndLoad<1, 1>(
-        context, [&](const auto& in) { return PlanFor(t, first, in); },
-        [&](const Plan& planned) {
-          if (!kListFirst) values = Load(planned.list);
-          return LoadFromTable(planned, first);
-        });
+    // The first entries load while their number and their target do.
+    constexpr int32_t kShift = kKind == Kind::kPools ? 2 : 0;
+    Values values = Load(ListOf({.list = p.indices.data ? p.indices.At<int32_t>(t) : nullptr,
+                                 .listed = p.top_k << kShift,
+                                 .shift = kShift},
+                                first));
+    const Plan plan = PlanFor(t, context);
+    const Values from_table = LoadFromTable(plan, first);
 
     const int32_t size = plan.entries.size(), place = in_row * kWarpLanes + Lane();
     int32_t valid = size;
@@ -117,7 +107,7 @@ struct IndexMapTask : Task<IndexMap> {
       if (place == 0) Finish(t, plan, valid, context);
       return;
     }
-    if (kTopK && kFewRows && stages && LookUpAll(from_table, plan, values)) {
+    if (kTopK && kFewRows && stages && LookUpAll(from_table, plan, first, values)) {
       values.StoreFirst(size - first, plan.out + first);
     } else {
       valid = MapRow(plan, 0, first, values, from_table, context);
@@ -142,7 +132,6 @@ struct IndexMapTask : Task<IndexMap> {
   struct Plan {
     IndexMap::Entries entries;
     IndexMap::Target target;
-    List list;  // For the first pass.
     int32_t* out;
   };
 
@@ -161,17 +150,10 @@ struct IndexMapTask : Task<IndexMap> {
         [&](int i) { return IndexMap::RunEntry(entries, first + Lane() + i * kWarpLanes); });
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE Plan PlanFor(int32_t t, int32_t first, const In& in) const {
-    const IndexMap::Entries entries = p.EntriesOf(kKind, t, in);
-    Plan plan = {entries, p.TargetOf(kKind, t, entries, in), ListOf(entries, first),
-                 p.out.At<int32_t>(t)};
-    in.Ready(plan.out, plan.target.status, reinterpret_cast<int32_t&>(plan.target.mode));
-    if (kLooksUp) in.Ready(plan.target.table);
-    if (kListed) in.Ready(plan.list.first, plan.list.left);
-    if (kTopK) in.Ready(plan.entries.bound);
-    if (!kTopK) in.Ready(plan.entries.run_start, plan.entries.run);
-    return plan;
+  ATTNPREP_DEVICE Plan PlanFor(int32_t t, const Context& context) const {
+    const IndexMap::Token token = p.TokenAt(t, context);
+    const IndexMap::Entries entries = p.EntriesOf(kKind, t);
+    return {entries, p.TargetOf(kKind, token, entries), p.out.At<int32_t>(t)};
   }
 
   // Only for few rows. For a top-k, this thread's share of the table's row; for a run, its pages.
@@ -189,7 +171,8 @@ struct IndexMapTask : Task<IndexMap> {
 
   // If every entry of the row has a slot, as in any long context, it replaces them by their slots
   // and returns true, in a third of MapRow's instructions.
-  ATTNPREP_DEVICE bool LookUpAll(const Values& pages, const Plan& plan, Values& values) const {
+  ATTNPREP_DEVICE bool LookUpAll(const Values& pages, const Plan& plan, int32_t first,
+                                 Values& values) const {
     constexpr uint32_t kWidth = kTopK && kFewRows ? kPassColumns : 0;
     __shared__ int32_t first_slots[kWidth + 1];
     Values::Each([&](int i) {
@@ -205,7 +188,7 @@ struct IndexMapTask : Task<IndexMap> {
     const Values slots = Values::Make([&](int i) {
       const uint32_t entry = values.v[i];
       const int32_t slot = first_slots[min(entry >> shift, kWidth)] + (entry & in_page);
-      if (i * kWarpLanes < plan.list.left) signs |= slot | (last - entry);
+      if (i * kWarpLanes < p.top_k - first - Lane()) signs |= slot | (last - entry);
       return slot;
     });
     if (__syncthreads_or(signs < 0)) return false;
@@ -228,10 +211,9 @@ struct IndexMapTask : Task<IndexMap> {
   }
 
   ATTNPREP_DEVICE void RunInFours(int32_t t, const Context& context) const {
-    AwaitEarlierKernels();
     const auto loaded =
         kListed ? Fours::Load(p.indices.At<int32_t>(t), p.top_k) : typename Fours::Loaded{};
-    const Plan plan = PlanFor(t, 0, PlainContext{context});
+    const Plan plan = PlanFor(t, context);
     const int32_t size = plan.entries.size();
     int32_t valid = 0;
     if (plan.target.mode == Mode::kSlots)

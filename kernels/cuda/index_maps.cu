@@ -9,9 +9,6 @@ using Kind = IndexMap::Kind;
 
 // One thread for each token.
 struct CompressedSlotsTask : Task<CompressedSlots> {
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = true;
-
   explicit CompressedSlotsTask(const Params& params)
       : Task{.blocks = static_cast<uint32_t>(CeilDiv(params.out.size, kThreads)), .p = params} {}
 
@@ -20,12 +17,9 @@ struct CompressedSlotsTask : Task<CompressedSlots> {
     form.Direct(p.table);
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const int32_t t = block * kThreads + threadIdx.x;
-    const auto find = [&](const auto& in) { return t < p.out.size ? p.SlotOf(t, in) : kNone; };
-    const int32_t slot = PlanAndLoad<kWarpLanes, 8>(context, find, [](int32_t) { return 0; }).first;
-    if (t < p.out.size) p.out[t] = slot;
+    if (t < p.out.size) p.out[t] = p.SlotOf(t, context);
   }
 };
 
@@ -34,7 +28,6 @@ struct CompressedSlotsTask : Task<CompressedSlots> {
 struct MaskEmptyRowsTask : Task<MaskEmptyRows> {
   static constexpr int kWarps = 8;
   static constexpr int kThreads = kWarps * kWarpLanes;
-  static constexpr bool kAwaitsItself = true;
   static constexpr int kBlocks = 512;  // Roughly, where there is a choice.
 
   int32_t each;
@@ -50,10 +43,9 @@ struct MaskEmptyRowsTask : Task<MaskEmptyRows> {
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     // A block's tokens are an odd distance apart, since empty ones come in runs or at even steps.
     const int32_t first = sharers.Quotient(block), apart = sharers.Quotient(blocks);
-    int32_t own = Lane() < each ? first + Lane() * apart : p.lengths.size;
-    int32_t warp = sharers.Remainder(block) * kWarps + UniformWarp();
+    const int32_t own = Lane() < each ? first + Lane() * apart : p.lengths.size;
+    const int32_t warp = sharers.Remainder(block) * kWarps + UniformWarp();
     const int32_t warps = sharers.value() * kWarps;
-    AwaitEarlierKernels(own, warp);
     const int32_t length = p.lengths.Or(own, 1);
     context.CountIf((length < 0) & (warp == 0), Fault::kLength);
     for (uint32_t lanes = __ballot_sync(kAllLanes, length <= 0); lanes != 0; lanes &= lanes - 1) {

@@ -3,7 +3,6 @@
 #define ATTNPREP_KERNELS_CUDA_INDEXER_CUH_
 
 #include <bit>
-#include <tuple>
 
 #include "kernels/cuda/attention_inputs.cuh"
 #include "kernels/cuda/quad.cuh"
@@ -25,7 +24,6 @@ ATTNPREP_HD void DescribeIndexQuery(IndexQuery& p, PageFormat format, Form& form
 // A warp takes four heads in each of its rounds. Its set-up costs as much as two rounds.
 template <PageFormat kUsualFormat>
 struct IndexQueryTask : QueryTask<IndexQuery> {
-  static constexpr bool kAwaitsItself = true;
   static constexpr int kRound = IndexRow::kPerWarp;
   // With more, the last blocks leave the GPU idle for longer.
   static constexpr int kMaxRounds = 4;
@@ -51,7 +49,6 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
     std::byte* scales = p.scales_out.data ? p.scales_out.At(t) : nullptr;
     const Floats weights = p.Weights(t);
 
-    AwaitEarlierKernels();
     const int64_t position = p.positions.Or(t, 0);
     auto row = IndexRow::Packed::Load(Advanced(q, own, p.q.strides[1]), own < end);
     if (weighted < end && IndexRow::Place() > 0) {
@@ -86,25 +83,21 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
 struct QuadLayout {
   using Rotation = QuadRotation;
   static constexpr int kLanes = kWarpLanes;
-  ATTNPREP_DEVICE static uint2 Load(const std::byte* row) {
-    return row ? Quad::LoadBf16(row) : uint2{};
-  }
+  ATTNPREP_DEVICE static uint2 Load(const std::byte* row, bool) { return Quad::LoadBf16(row); }
 };
 struct IndexRowLayout {
   using Rotation = IndexRotation;
   static constexpr int kLanes = IndexRow::kLanes;
-  ATTNPREP_DEVICE static IndexRow::Packed Load(const std::byte* row) {
-    return IndexRow::Packed::Load(row, row);
+  ATTNPREP_DEVICE static IndexRow::Packed Load(const std::byte* row, bool live) {
+    return IndexRow::Packed::Load(row, live);
   }
 };
 
-// For few heads: one round for each warp, with every address worked out before the wait.
+// For few heads: one round for each warp.
 template <typename Layout, PageFormat kUsualFormat, int kBlockSize = kBlockThreads>
 struct FewIndexQueriesTask : QueryTask<IndexQuery> {
   static constexpr int kThreads = kBlockSize;
   static constexpr int kHeads = kWarpLanes / Layout::kLanes;
-  static constexpr bool kWorksAhead = true;
-  static constexpr bool kAwaitsItself = true;
 
   FewIndexQueriesTask() = default;
   explicit FewIndexQueriesTask(const Params& params)
@@ -115,44 +108,25 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
     groups.Describe(kHeads, form);
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const HeadGroups::Group group = groups.Of(block);
     const int32_t t = group.token, head = group.first_head + Lane() / Layout::kLanes;
     if (t >= p.tokens) return;
     const bool live = kHeads == 1 || head < p.heads,
                reporter = live & (Lane() % Layout::kLanes == 0);
-    struct Plan {
-      const std::byte* q;  // Null for zeros.
-      const std::byte* weight;
-      const std::byte* angles;
-      RowAddress to;
-      float* weight_out;
-    };
-    const auto make_plan = [&](const auto& in) {
-      const int64_t position = p.positions.Or(t, 0, in);
-      const bool covered = p.rope.Covers(position);
-      Plan plan = {covered & live ? p.q.At(t, head) : nullptr,
-                   p.weights.At(t) + (live ? head : 0) * (p.bf16_weights ? 2 : 4),
-                   typename Layout::Rotation(p.rotation, p.rope).AnglesAt(position),
-                   p.Destination(t, head), p.weights_out.At<float>(t) + head};
-      in.Ready(plan.q, plan.weight, plan.angles, plan.to.values, plan.weight_out);
-      if (kUsualFormat == PageFormat::kIndexMxfp4) in.Ready(plan.to.scales);
-      return plan;
-    };
-    const auto load = [&](const Plan& plan) {
-      const auto packed = Layout::Load(plan.q);
-      const Loaded1 weight({plan.weight, p.bf16_weights}, 0);
-      return std::tuple(packed, weight,
-                        typename Layout::Rotation(p.rotation, p.rope).Load(plan.angles));
-    };
-    const auto [plan, loaded] = PlanAndLoad<1, 1>(context, make_plan, load);
-    const auto& [packed, loaded_weight, rotation] = loaded;
-    const float weight = plan.q ? loaded_weight.Get(p.bf16_weights) : 0;
-    const Quantized result = StoreRotated(packed, rotation, p.encoding, plan.to, live);
-    if (reporter) Write(plan.weight_out, p.Scaled(weight, result.scale));
-    if (reporter & (plan.q ? !(result.finite & IsFinite(weight)) : head == 0))
-      context.CountIf(p.live(t), plan.q ? Fault::kNonFinite : Fault::kPosition);
+    const int64_t position = p.positions.Or(t, 0);
+    auto packed = Layout::Load(p.q.At(t, head), live);
+    const Loaded1 loaded_weight(p.Weights(t), live ? head : 0);
+    typename Layout::Rotation rotation(p.rotation, p.rope);
+    rotation.Load(rotation.AnglesAt(position));
+    const bool covered = p.rope.Covers(position);
+    if (!covered) packed = {};
+    const float weight = covered ? loaded_weight.Get(p.bf16_weights) : 0;
+    const Quantized result =
+        StoreRotated(packed, rotation, p.encoding, p.Destination(t, head), live);
+    if (reporter) Write(p.weights_out.At<float>(t) + head, p.Scaled(weight, result.scale));
+    if (reporter & (covered ? !(result.finite & IsFinite(weight)) : head == 0))
+      context.CountIf(p.live(t), covered ? Fault::kNonFinite : Fault::kPosition);
   }
 };
 
@@ -174,13 +148,11 @@ template <int kBlockSize = kBlockThreads>
 struct IndexKeyInsertTask : Task<IndexKeyInsert> {
   static constexpr int kThreads = kBlockSize;
   static constexpr int kRegisters = kBlockSize > kBlockThreads ? 32 : 48;
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = true;
 
   IndexKeyInsertTask() = default;
   explicit IndexKeyInsertTask(const Params& params)
       : Task{.blocks = BlocksOfWarps(params.slots.size, kThreads),
-             .scouts = ScoutsFor(params.slots.size),
+             .prefetch_warps = PrefetchWarps(params.slots.size),
              .p = params} {}
 
   ATTNPREP_HD void Describe(Form& form) {
@@ -191,38 +163,26 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
     form.Is(p.norm.bias.bf16, false);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
     if (t == 0) PrefetchFloats(p.norm.bias, kIndexWidth);
-    ScoutInsert(p, t, p.norm.weight, kIndexWidth);
+    PrefetchForInsert(p, t, p.norm.weight, kIndexWidth);
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const int32_t t = GridWarp(block);
     if (t >= p.slots.size) return;
     const bool reporter = Lane() == 0;
-    struct Plan {
-      const std::byte* key;
-      const std::byte* angles;
-      RowAddress to;
-    };
-    const auto make_plan = [&](const auto& in) {
-      const auto [to, position] = Placement::OfToken(p, t, in, reporter);
-      Plan plan = {p.k.At(t), QuadRotation(p.rotation, p.rope).AnglesAt(position), to};
-      in.Ready(plan.key, plan.angles, plan.to.values, plan.to.scales);
-      return plan;
-    };
-    const auto load = [&](const Plan& plan) {
-      const uint2 packed = Quad::LoadBf16(plan.key);
-      return std::tuple(packed, KeyNorm(p.norm),
-                        QuadRotation(p.rotation, p.rope).Load(plan.angles));
-    };
-    const auto [plan, loaded] = PlanAndLoad<1, 1>(context, make_plan, load);
-    const auto& [packed, norm, rotation] = loaded;
-    if (!plan.to.values) return;
+    const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
+    const uint2 packed = Quad::LoadBf16(p.k.At(t));
+    const KeyNorm norm(p.norm);
+    const Pages::Bans bans = p.pages.BansOf(context);
+    QuadRotation rotation(p.rotation, p.rope);
+    rotation.Load(rotation.AnglesAt(position));
     Quad row = norm.Unrounded(packed);
     if (!p.pages.encoding.round_once) row = Quad::Unpack(row.Pack());
-    const bool finite = StoreRotated(row, rotation, p.pages.encoding, plan.to, true).finite;
+    const RowAddress to = Placement::Of(p, position, slot, bans, context, reporter).to;
+    if (!to.values) return;
+    const bool finite = StoreRotated(row, rotation, p.pages.encoding, to, true).finite;
     context.CountIf(!finite & reporter, Fault::kNonFinite);
   }
 };

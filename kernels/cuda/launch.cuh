@@ -2,6 +2,10 @@
 //
 // A task is an operation's parameters with its division into blocks. It derives from Task, sets
 // `blocks` in a constructor that takes the parameters, and has a device method Run(context, block).
+//
+// At decode sizes a task's time is its longest chain of dependent loads, each a trip to memory. A
+// warp stalls at the first use of a loaded value, so a task issues all that it can before any use,
+// and counts faults last.
 #ifndef ATTNPREP_KERNELS_CUDA_LAUNCH_CUH_
 #define ATTNPREP_KERNELS_CUDA_LAUNCH_CUH_
 
@@ -10,28 +14,12 @@
 
 #include "kernels/arguments.h"
 #include "kernels/context.h"
-#include "kernels/cuda/prefetch.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace attnprep::kernels::cuda {
 
 // Up to this many tokens a launch is bound by its chains of dependent loads, and not by bandwidth.
 inline constexpr int32_t kFewTokens = 256;
-
-// Blocks may start while the kernel before is still running, which hides the launch. This waits for
-// its results, and then lets the next kernel start likewise. Nothing is written before it, and
-// what is read may be out of date.
-ATTNPREP_DEVICE void AwaitEarlierKernels() {
-  asm volatile("griddepcontrol.wait;" : : : "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-
-// The same, with `ready` worked out first. Left alone, the compiler moves that behind the wait,
-// where every instruction adds to the time.
-template <typename... Ready>
-ATTNPREP_DEVICE void AwaitEarlierKernels(Ready&... ready) {
-  Keep((Fixed(ready) ^ ...));
-  AwaitEarlierKernels();
-}
 
 template <typename P>
 struct Task {
@@ -40,39 +28,35 @@ struct Task {
   static constexpr int kRegisters = 64;      // At most, for each thread.
   static constexpr int kUsualRegisters = 0;  // The same for the usual form, if it differs.
 
-  // Whether Run calls AwaitEarlierKernels, after working out its addresses.
-  static constexpr bool kAwaitsItself = false;
-
-  // Whether the usual form's Run (see usual.cuh) gets an EagerContext (see ahead.cuh).
-  static constexpr bool kWorksAhead = false;
-  // Whether the next kernel may start as soon as this one has, which gives it longer to work ahead.
-  // Its own wait still covers all earlier kernels, since no thread of this one ends without
-  // waiting.
-  static constexpr bool kStartsNextEarly = false;
-
   // Whether this task is the one for `p`, where an operation has several.
   static bool Takes(const P&) { return true; }
 
-  // A scout is a warp that may run while the kernel before still does. It follows a token's chain
-  // of loads (position to angles, request to page to state) and brings the lines into L2. What it
-  // reads may be out of date, so it only prefetches, and reads with Peek.
-  ATTNPREP_DEVICE void Scout(int32_t /*token*/) const {}
+  // For few tokens, each has a warp of its own that brings into L2 what the task will read for it.
+  // With no data in its registers and nothing to check, it gets to the chain's last link first.
+  ATTNPREP_DEVICE void PrefetchFor(int32_t /*token*/) const {}
 
   uint32_t blocks = 0;
-  uint32_t scouts = 0;
+  uint32_t prefetch_warps = 0;
   uint32_t cluster = 1;  // A task with clusters must come first in its launch.
   P p = {};
 };
 
-inline uint32_t ScoutsFor(int32_t tokens) { return tokens <= kFewTokens ? tokens : 0; }
+inline uint32_t PrefetchWarps(int32_t tokens) { return tokens <= kFewTokens ? tokens : 0; }
 inline uint32_t BlocksOfWarps(int64_t warps, int threads = kBlockThreads) {
   return CeilDiv(warps, threads / kWarpLanes);
 }
 
 struct Destination {
   Context context;
-  Signal signal;
   cudaStream_t stream;
+  Signal signal;
+  // Whether the launches made for it include the program's first, and its last.
+  bool first = true;
+  bool last = true;
+
+  Destination Part(bool begins, bool ends) const {
+    return {context, stream, ends ? signal : Signal{}, first && begins, last && ends};
+  }
 };
 
 ATTNPREP_DEVICE void Raise(const Signal& signal) {
@@ -95,42 +79,28 @@ template <typename... Tasks>
 struct Arguments : Holder<Tasks>... {
   static constexpr int kThreads = std::max({Tasks::kThreads...});
   static constexpr int kBlocksPerSm = 65536 / (std::max({Tasks::kRegisters...}) * kThreads);
-  static constexpr bool kStartsNextEarly = (Tasks::kStartsNextEarly || ...);
   static_assert(((Tasks::kThreads == kThreads) && ...));
 
   Context context;
   Signal signal;
-  uint32_t scout_blocks;  // They come first.
+  bool last;
+  uint32_t prefetch_blocks;  // They come first.
 
-  ATTNPREP_DEVICE void Scout(uint32_t warp) const {
-    (void)(Offer(Get<Tasks>().scouts, warp, [&] { Get<Tasks>().Scout(warp); }) || ...);
+  ATTNPREP_DEVICE void Prefetch(uint32_t warp) const {
+    (void)(Offer(Get<Tasks>().prefetch_warps, warp, [&] { Get<Tasks>().PrefetchFor(warp); }) ||
+           ...);
   }
   ATTNPREP_DEVICE void Run(uint32_t block) const {
-    (void)(Offer(Get<Tasks>().blocks, block, [&] { Run(Get<Tasks>(), block); }) || ...);
+    (void)(Offer(Get<Tasks>().blocks, block, [&] { Get<Tasks>().Run(context, block); }) || ...);
   }
 
   static constexpr bool kConcludes = (Concludes<typename Tasks::Params> || ...);
   ATTNPREP_DEVICE void Conclude() const { (kernels::Conclude(Get<Tasks>().p, context), ...); }
 
-  // Reads a word of every line, so that the constant cache's misses overlap and are over early.
-  ATTNPREP_DEVICE void Touch() const {
-    uint32_t mixed = 0;
-#pragma unroll
-    for (size_t i = 0; i < sizeof(*this) / 4; i += 16)
-      mixed ^= reinterpret_cast<const uint32_t*>(this)[i];
-    Keep(mixed);
-  }
-
  private:
   template <typename T>
   ATTNPREP_DEVICE const T& Get() const {
     return static_cast<const Holder<T>*>(this)->task;
-  }
-
-  template <typename T>
-  ATTNPREP_DEVICE void Run(const T& task, uint32_t block) const {
-    if (!T::kAwaitsItself) AwaitEarlierKernels();
-    task.Run(context, block);
   }
 
   // Calls `take` if `index` is one of the next `count`. Otherwise makes it relative to those after.
@@ -148,16 +118,14 @@ struct Arguments : Holder<Tasks>... {
 template <typename A>
 __global__ void __launch_bounds__(A::kThreads, A::kBlocksPerSm)
     Kernel(const __grid_constant__ A arguments) {
-  if (A::kStartsNextEarly) asm volatile("griddepcontrol.launch_dependents;");
-  if (blockIdx.x < arguments.scout_blocks) {
-    arguments.Scout(blockIdx.x * (A::kThreads / kWarpLanes) + UniformWarp());
+  cudaGridDependencySynchronize();
+  if (!arguments.last) cudaTriggerProgrammaticLaunchCompletion();
+  if (blockIdx.x < arguments.prefetch_blocks) {
+    arguments.Prefetch(blockIdx.x * (A::kThreads / kWarpLanes) + UniformWarp());
   } else {
-    if (arguments.scout_blocks > 0) arguments.Touch();
-    arguments.Run(blockIdx.x - arguments.scout_blocks);
+    arguments.Run(blockIdx.x - arguments.prefetch_blocks);
   }
-  AwaitEarlierKernels();  // For threads without work.
-  // With few tokens the first block is a scout, which has nothing else left to do.
-  if (A::kConcludes && (blockIdx.x | threadIdx.x) == 0) arguments.Conclude();
+  if (A::kConcludes && blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) arguments.Conclude();
   if (arguments.signal.word) Raise(arguments.signal);
 }
 
@@ -169,25 +137,31 @@ inline const bool kRegistered =
     (AllKernels().push_back(reinterpret_cast<const void*>(Kernel<A>)), true);
 
 // Blocks are dealt to the tasks in order, so the longest chain of dependent loads should be first.
+//
+// Only a program's own launches overlap. An engine's kernel before it seldom lets a dependent
+// launch start early, and one that is not let in costs more than an ordinary one. An engine's
+// kernel after it may read before its own wait.
 template <typename... Tasks>
 cudaError_t LaunchTasks(const Destination& to, const Tasks&... tasks) {
   using A = Arguments<Tasks...>;
   (void)kRegistered<A>;
 
   const uint32_t cluster = std::max({tasks.cluster...});
-  const uint32_t scout_blocks =
-      RoundUp(CeilDiv((tasks.scouts + ...), A::kThreads / kWarpLanes), cluster);
+  const uint32_t prefetch_blocks =
+      RoundUp(BlocksOfWarps((tasks.prefetch_warps + ...), A::kThreads), cluster);
+  // The block that concludes has no other work.
+  const uint32_t blocks = prefetch_blocks + (tasks.blocks + ...) + A::kConcludes;
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = !to.first;
   attributes[1].val.clusterDim = {cluster, 1, 1};
-  const cudaLaunchConfig_t config = {
-      .gridDim = static_cast<uint32_t>(scout_blocks + RoundUp((tasks.blocks + ...), cluster)),
-      .blockDim = A::kThreads,
-      .stream = to.stream,
-      .attrs = attributes,
-      .numAttrs = cluster > 1 ? 2u : 1u};
-  return cudaLaunchKernelEx(&config, Kernel<A>, A{{tasks}..., to.context, to.signal, scout_blocks});
+  const cudaLaunchConfig_t config = {.gridDim = static_cast<uint32_t>(RoundUp(blocks, cluster)),
+                                     .blockDim = A::kThreads,
+                                     .stream = to.stream,
+                                     .attrs = attributes,
+                                     .numAttrs = cluster > 1 ? 2u : 1u};
+  return cudaLaunchKernelEx(&config, Kernel<A>,
+                            A{{tasks}..., to.context, to.signal, to.last, prefetch_blocks});
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -46,20 +46,13 @@ ATTNPREP_DEVICE void WriteIf(bool condition, int32_t* to, int32_t value) {
                : "l"(to), "r"(value), "r"(int{condition}));
 }
 
-// Keeps a pointer in registers, worked out here and not again for each access.
+// Keeps a value in registers, worked out here and not again for each access.
 template <typename T>
 ATTNPREP_DEVICE T* Computed(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
 }
-
-// The same in place. Returns a word that depends on all of the value.
-template <typename T>
-ATTNPREP_DEVICE uint32_t Fixed(T*& pointer) {
-  const auto bits = reinterpret_cast<uintptr_t>(pointer = Computed(pointer));
-  return bits ^ bits >> 32;
-}
-ATTNPREP_DEVICE uint32_t Fixed(int32_t& value) {
+ATTNPREP_DEVICE int32_t Computed(int32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
@@ -72,11 +65,6 @@ ATTNPREP_DEVICE void Prefetch(const void* address) {
 // The same for `bytes` bytes, with one instruction. Both are multiples of 16.
 ATTNPREP_DEVICE void PrefetchBulk(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes));
-}
-
-// Has `bits` loaded or worked out here, though nothing needs them yet. Any effect will do for that.
-ATTNPREP_DEVICE void Keep(uint32_t bits) {
-  if (bits == 0x9E3779B9) __nanosleep(0);
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -2,8 +2,6 @@
 #ifndef ATTNPREP_KERNELS_CUDA_MLA_CUH_
 #define ATTNPREP_KERNELS_CUDA_MLA_CUH_
 
-#include <tuple>
-
 #include "kernels/cuda/attention_inputs.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -73,15 +71,11 @@ ATTNPREP_DEVICE Chunk Rotated(uint4 packed, const RopeTable& rope, const Angles&
 }
 
 // One warp for each token.
-template <bool kFew>
 struct MlaInsertTask : Task<MlaInsert> {
-  static constexpr bool kWorksAhead = kFew;
-  static constexpr bool kAwaitsItself = true;
-
   MlaInsertTask() = default;
   explicit MlaInsertTask(const Params& params)
       : Task{.blocks = BlocksOfWarps(params.tokens),
-             .scouts = ScoutsFor(params.tokens),
+             .prefetch_warps = PrefetchWarps(params.tokens),
              .p = params} {}
 
   ATTNPREP_HD void Describe(Form& form) {
@@ -90,30 +84,21 @@ struct MlaInsertTask : Task<MlaInsert> {
     form.Fp32(p.rope);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const { ScoutInsert(p, t, p.norm.weight, kKvWidth); }
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    PrefetchForInsert(p, t, p.norm.weight, kKvWidth);
+  }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const int32_t t = GridWarp(block);
     if (t >= p.tokens) return;
-    const std::byte* latent = p.latent.At(t);
-    const auto plan = [&](const auto& in) {
-      const int64_t position = p.positions.Or(t, 0, in);
-      Placement placement = Placement::Of(p, position, p.slots.Or(t, -1, in), in, Lane() == 0);
-      if (!p.rope.Covers(position)) placement.position = -1;  // Then k_rope_out gets zeros.
-      in.Ready(latent, placement.to.values, placement.position);
-      return placement;
-    };
-    const auto load = [&](const Placement& placement) {
-      const auto packed = KvRow::Packed::Load(latent);
-      const bool has_rotary = p.k_rope.data && Lane() < KvRow::kRopeLanes;
-      const uint4 rotary = has_rotary ? Read<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
-      const KvRow::Weights weight(p.norm.weight);
-      return std::tuple(packed, rotary, weight, KvRow::LoadAngles(p.rope, placement.position));
-    };
-    const auto [placement, loaded] = PlanAndLoad<1, 1>(context, plan, load);
-    const auto& [packed, packed_rotary, weight, angles] = loaded;
-    const RowAddress to = placement.to;
+    const int64_t position = p.positions.Or(t, 0), slot = p.slots.Or(t, kNone);
+    const auto packed = KvRow::Packed::Load(p.latent.At(t));
+    const bool has_rotary = p.k_rope.data && Lane() < KvRow::kRopeLanes;
+    const uint4 packed_rotary = has_rotary ? Read<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
+    const KvRow::Weights weight(p.norm.weight);
+    const Pages::Bans bans = p.pages.BansOf(context);
+    const Angles angles = KvRow::LoadAngles(p.rope, position);
+    const RowAddress to = Placement::Of(p, position, slot, bans, context, Lane() == 0).to;
     const bool round_once = p.pages.encoding.round_once;
     KvRow row = packed.Unpack();
     if (p.norm.weight.data) {
@@ -125,7 +110,7 @@ struct MlaInsertTask : Task<MlaInsert> {
     const Chunk rotary = Rotated(packed_rotary, p.rope, angles, round_once);
     if (p.latent_out.data) row.Pack().Store(p.latent_out.At(t));
     if (p.k_rope_out.data && Lane() < KvRow::kRopeLanes)
-      Write(p.k_rope_out.At<uint4>(t) + Lane(), placement.position < 0 ? uint4{} : rotary.Pack());
+      Write(p.k_rope_out.At<uint4>(t) + Lane(), p.rope.Covers(position) ? rotary.Pack() : uint4{});
     if (!to.values) return;
     StoreLatent(row, rotary, p.pages, p.kv_scale, to.values);
     const bool finite = AllOver<kWarpLanes>(IsFinite(MaxOrNan(row.LaneAmax(), rotary.Amax())));
@@ -135,7 +120,6 @@ struct MlaInsertTask : Task<MlaInsert> {
 
 // One warp for each four heads.
 struct RotateQueryTask : QueryTask<RotateQuery> {
-  static constexpr bool kAwaitsItself = true;
   static constexpr int kLanes = KvRow::kRopeLanes;
 
   RotateQueryTask() = default;
@@ -148,12 +132,11 @@ struct RotateQueryTask : QueryTask<RotateQuery> {
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    auto [t, first] = groups.Of(block);
+    const auto [t, first] = groups.Of(block);
     if (t >= p.tokens) return;
     const int32_t head = first + Lane() / kLanes, place = Lane() % kLanes;
     const uint4* q = p.q.At<uint4>(t, head) + place;
     uint4* out = p.q_out.At<uint4>(t, head) + place;
-    AwaitEarlierKernels(t, q, out);
     const int64_t position = p.positions[t];
     const uint4 packed = head < p.heads ? Read<uint4>(q) : uint4{};
     const Angles angles = KvRow::LoadAngles(p.rope, position);
@@ -169,7 +152,6 @@ struct RotateQueryTask : QueryTask<RotateQuery> {
 
 // One warp for each two heads. Eight lanes take each head's rotary part.
 struct PackQueryTask : QueryTask<PackQuery> {
-  static constexpr bool kAwaitsItself = true;
   static constexpr int kHeads = 2;
 
   PackQueryTask() = default;
@@ -181,9 +163,8 @@ struct PackQueryTask : QueryTask<PackQuery> {
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    auto [t, first] = groups.Of(block);
+    const auto [t, first] = groups.Of(block);
     if (t >= p.tokens) return;
-    AwaitEarlierKernels(t, first);
     const int64_t position = p.positions.Or(t, 0);
     KvRow::Packed packed[kHeads];
 #pragma unroll

@@ -1,6 +1,5 @@
 #include <bit>
 
-#include "kernels/cuda/ahead.cuh"
 #include "kernels/cuda/ops.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -38,8 +37,6 @@ struct HalfMoveTask : Task<MoveRows> {
 // reads before the writes. A piece is 16 bytes of values or 4 of scales.
 struct WholeMoveTask : Task<MoveRows> {
   static constexpr int kThreads = 2 * MoveRows::kMaxWholePairs;
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kStartsNextEarly = true;
 
   Divisor pieces;  // Of a block.
   Divisor view_blocks;
@@ -63,26 +60,14 @@ struct WholeMoveTask : Task<MoveRows> {
     const auto place = [&](RowAddress row) {
       return scale < 0 ? row.values + 16 * piece : row.scales + 4 * scale;
     };
-    struct Plan {
-      const std::byte* from;
-      std::byte* to;  // Null for no piece.
-    };
-    const auto make_plan = [&](const auto& in) {
-      Plan plan = {};
-      if (pair < p.sources.size && 4 * scale < size.scales) {
-        const auto [from, to] = p.CopyOf(view, pair, in, piece == 0);
-        if (to.values) plan = {place(from), place(to)};
-      }
-      in.Ready(plan.from, plan.to);
-      return plan;
-    };
-    const auto load = [&](const Plan& plan) {
-      return std::pair(plan.to && scale < 0 ? Read<uint4>(plan.from) : uint4{},
-                       plan.to && scale >= 0 ? Read<uint32_t>(plan.from) : 0);
-    };
-    const auto [plan, loaded] = PlanAndLoad<kWarpLanes, 6>(EagerContext{context}, make_plan, load);
+    MoveRows::Copy copy = {};
+    if (pair < p.sources.size && 4 * scale < size.scales)
+      copy = p.CopyOf(view, pair, context, piece == 0);
+    const bool moves = copy.to.values;
+    const uint4 values = moves && scale < 0 ? Read<uint4>(place(copy.from)) : uint4{};
+    const uint32_t scales = moves && scale >= 0 ? Read<uint32_t>(place(copy.from)) : 0;
     __syncthreads();
-    if (plan.to) scale < 0 ? Write(plan.to, loaded.first) : Write(plan.to, loaded.second);
+    if (moves) scale < 0 ? Write(place(copy.to), values) : Write(place(copy.to), scales);
   }
 };
 

@@ -12,22 +12,14 @@ struct Placement {
   int32_t position;  // One that the table has.
 
   // `p` has `pages` and `rope`. The `reporter` counts faults.
-  template <typename Params, typename In>
+  template <typename Params>
   ATTNPREP_DEVICE static Placement Of(const Params& p, int64_t position, int64_t slot,
-                                      const In& context, bool reporter) {
-    const RowAddress to = p.pages.ForWrite(slot, context, reporter);
+                                      Pages::Bans bans, const Context& context, bool reporter) {
+    const RowAddress to = p.pages.ForWrite(slot, bans, context, reporter);
     const bool covered = p.rope.Covers(position);
     context.CountIf(!covered & (to.values != nullptr) & reporter, Fault::kPosition);
     return {{covered ? to.values : nullptr, to.scales},
             covered ? static_cast<int32_t>(position) : 0};
-  }
-
-  // For a token's own row; `p` also has `positions` and `slots`.
-  template <typename Params, typename In>
-  ATTNPREP_DEVICE static Placement OfToken(const Params& p, int32_t t, const In& context,
-                                           bool reporter) {
-    const int64_t position = p.positions.Or(t, 0, context);
-    return Of(p, position, p.slots.Get(t, context), context, reporter);
   }
 };
 

@@ -9,12 +9,10 @@
 
 namespace attnprep::kernels::cuda {
 
-// The usual form for few tokens has a warp for each, and works ahead.
+// The usual form for few tokens has a warp for each.
 template <bool kFew>
 struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   static constexpr int kRegisters = 80;
-  static constexpr bool kAwaitsItself = true;
-  static constexpr bool kWorksAhead = kFew;
   static constexpr int kMembers = 4;
 
   Workers emitters;
@@ -26,7 +24,7 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
         emitters(Workers::InRuns(p.groups.tokens, kMembers)),
         savers(Workers::InTurns(p.groups.tokens)) {
     blocks = BlocksOfWarps(emitters.count() + savers.count());
-    scouts = ScoutsFor(p.groups.tokens);
+    prefetch_warps = PrefetchWarps(p.groups.tokens);
   }
 
   ATTNPREP_HD void Describe(Form& form) {
@@ -37,15 +35,14 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     savers.OneTokenEach(form);
   }
 
-  ATTNPREP_DEVICE void Scout(int32_t t) const {
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    const Token token = TokenToPrefetch(p.groups, t);
     if (t == 0) PrefetchLines(p.ape, kMembers * kIndexWidth * sizeof(float));
-    const Token token = PeekToken(p.groups, t);
     if (IsPosition(token.position) && p.groups.PlaceInGroup(token) == kMembers - 1)
       PrefetchSaved(p.groups, token, kMembers - 1);
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Run(const In& context, uint32_t block) const {
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const int32_t worker = GridWarp(block);
     if (worker < emitters.count()) {
       if (emitters.ManyTokensEach()) PrefetchRun(worker, p.groups);
@@ -75,24 +72,22 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   }
 
   struct Plan {
-    int32_t fresh;       // Whether member j is in this step, in lane j.
+    bool fresh;          // Whether member j is in this step, in lane j.
     int32_t slot;        // Or else the slot of its state,
     const float* saved;  // which is here.
     int32_t position;
     RowAddress to;
   };
 
-  template <typename In>
-  ATTNPREP_DEVICE Plan PlanFor(int32_t t, const In& in) const {
+  ATTNPREP_DEVICE Plan PlanFor(int32_t t, const Context& context) const {
     const int back = kMembers - 1 - Lane() % kMembers;
-    const Token token = p.groups.At(t, in);
-    const int64_t slot = p.groups.slots.Or(t, kNone, in);
-    const bool emits = p.groups.Emits(token, slot), fresh = p.groups.InStep(token, -back, in);
-    const int32_t saved = p.groups.Saved(token, back, in, Lane() < kMembers, emits & !fresh);
-    Plan plan = {fresh, saved, p.groups.StateAt(saved), static_cast<int32_t>(token.position - back),
-                 p.pages.ForWrite(emits ? slot : kNone, in, Lane() == 0)};
-    in.Ready(plan.fresh, plan.saved, plan.to.values, plan.to.scales);
-    return plan;
+    const Token token = p.groups.At(t);
+    const int64_t slot = p.groups.slots.Or(t, kNone);
+    const Pages::Bans bans = p.pages.BansOf(context);
+    const bool emits = p.groups.Emits(token, slot), fresh = p.groups.InStep(token, -back);
+    const int32_t saved = p.groups.Saved(token, back, context, Lane() < kMembers, emits & !fresh);
+    return {fresh, saved, p.groups.StateAt(saved), static_cast<int32_t>(token.position - back),
+            p.pages.ForWrite(emits ? slot : kNone, bans, context, Lane() == 0)};
   }
 
   template <bool kAllFresh>
@@ -128,17 +123,14 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     });
   }
 
-  template <typename In>
-  ATTNPREP_DEVICE void Emit(int32_t t, const In& context) const {
-    const auto [plan, pooled] = PlanAndLoad<kMembers, 2>(
-        context, [&](const auto& in) { return PlanFor(t, in); },
-        [&](const Plan& planned) {
-          if (!planned.to.values) return Quad{};
-          // Nearly all of a prefill's pools lie within the step. Without branches their loads
-          // overlap.
-          const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, planned.fresh);
-          return all_fresh ? Pool<true>(t, planned) : Pool<false>(t, planned);
-        });
+  ATTNPREP_DEVICE void Emit(int32_t t, const Context& context) const {
+    const Plan plan = PlanFor(t, context);
+    Quad pooled = {};
+    if (plan.to.values) {
+      // Nearly all of a prefill's pools lie within the step. Without branches their loads overlap.
+      const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, plan.fresh);
+      pooled = all_fresh ? Pool<true>(t, plan) : Pool<false>(t, plan);
+    }
     // Beside the rows' loads it would have no register, and they would wait for its spill.
     const Inspection found(p.groups, plan.slot, plan.position);
     if (found.AnyLacks(p.groups, context, Lane() < kMembers) || !plan.to.values) return;

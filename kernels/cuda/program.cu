@@ -10,14 +10,14 @@ struct EmptyTask : Task<int> {
   ATTNPREP_DEVICE void Run(const Context&, uint32_t) const {}
 };
 
-// The group's last launch raises the signal.
 cudaError_t LaunchGroup(const std::vector<Op>& group, const Destination& to) {
   std::vector<const Op*> pending;
   pending.reserve(group.size());
   for (const Op& op : group) pending.push_back(&op);
   cudaError_t error = pending.size() > 1 ? LaunchFused(pending, to) : cudaSuccess;
   for (size_t i = 0; error == cudaSuccess && i < pending.size(); ++i) {
-    const Destination own = {to.context, i + 1 == pending.size() ? to.signal : Signal{}, to.stream};
+    const Destination own =
+        to.Part(i == 0 && pending.size() == group.size(), i + 1 == pending.size());
     error = std::visit([&](const auto& p) { return Launch(p, own); }, *pending[i]);
   }
   return error;
@@ -35,13 +35,13 @@ std::vector<const void*>& AllKernels() {
 int LaunchOnCuda(const Program& program, const Context& context, CUstream_st* stream,
                  const Signal& signal) {
   const auto& groups = program->groups;
+  const cuda::Destination to = {context, stream, signal};
   if (groups.empty() && signal.word) {
-    return cuda::LaunchTasks({context, signal, stream}, cuda::EmptyTask{{.blocks = 1}});
+    return cuda::LaunchTasks(to, cuda::EmptyTask{{.blocks = 1}});
   }
   cudaError_t error = cudaSuccess;
   for (size_t i = 0; error == cudaSuccess && i < groups.size(); ++i) {
-    error =
-        cuda::LaunchGroup(groups[i], {context, i + 1 == groups.size() ? signal : Signal{}, stream});
+    error = cuda::LaunchGroup(groups[i], to.Part(i == 0, i + 1 == groups.size()));
   }
   return error;
 }

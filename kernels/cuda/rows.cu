@@ -9,7 +9,7 @@ namespace {
 
 // Up to this many heads in all, each can have a warp and that warp a scheduler.
 constexpr int64_t kFewHeads = 512;
-// Beyond this many, index queries gain more from several rounds in a warp than from working ahead.
+// Beyond this many, index queries gain more from several rounds in a warp than from more warps.
 constexpr int64_t kManyHeads = 16384;
 
 // Empty unless the settings are the usual ones for this format.
@@ -45,10 +45,7 @@ cudaError_t Launch(const ClearIndices& p, const Destination& to) {
 }
 
 cudaError_t Launch(const MlaInsert& p, const Destination& to) {
-  if (p.tokens <= kFewTokens) {
-    if (const auto error = LaunchIfUsual(to, MlaInsertTask<true>(p))) return *error;
-  }
-  return LaunchUsualOrNot(to, MlaInsertTask<false>(p));
+  return LaunchUsualOrNot(to, MlaInsertTask(p));
 }
 
 cudaError_t Launch(const PackQuery& p, const Destination& to) {

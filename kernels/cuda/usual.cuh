@@ -11,7 +11,7 @@
 #include <optional>
 #include <type_traits>
 
-#include "kernels/cuda/ahead.cuh"
+#include "kernels/cuda/launch.cuh"
 #include "kernels/pages.h"
 
 namespace attnprep::kernels::cuda {
@@ -70,7 +70,6 @@ class Form {
 template <typename T>
 struct Usual : T {
   static constexpr int kRegisters = T::kUsualRegisters ? T::kUsualRegisters : T::kRegisters;
-  static constexpr bool kStartsNextEarly = T::kWorksAhead;
 
   // A fused launch may lack some of its tasks.
   static bool Fits(T task) {
@@ -84,7 +83,7 @@ struct Usual : T {
     T task = *this;
     Form form;
     task.Describe(form);
-    task.Run(std::conditional_t<T::kWorksAhead, EagerContext, Context>{context}, block);
+    task.Run(context, block);
   }
 };
 

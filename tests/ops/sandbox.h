@@ -38,7 +38,8 @@ inline constexpr v1::DataType kBf16 = v1::DATA_TYPE_BFLOAT16, kFp16 = v1::DATA_T
 // no value was given for holds kPoison, which is NaN in every float format.
 //
 // On CUDA, inputs arrive only after the first kernel has started: until it has waited for the one
-// before, it sees poison, and integers of which some are wrong.
+// before, it sees poison, and integers of which some are wrong. Results are read by a kernel that
+// starts as early as it is let, and does not wait.
 class Sandbox : public runtime::Resolver {
  public:
   static constexpr uint8_t kPoison = 0xFF;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "absl/log/check.h"
+#include "kernels/op.h"
 #include "runtime/ops/dtype.h"
 #include "tests/ops/late_copy.h"
 #include "tests/ops/sandbox.h"
@@ -85,9 +86,13 @@ void Sandbox::RunOnCuda(const kernels::Program& program, const kernels::Context&
   Send(next, copies.data(), copies.size() * sizeof(LateCopy));
   Cuda(LaunchLateCopies(reinterpret_cast<const LateCopy*>(next), copies.size()));
   Cuda(kernels::LaunchOnCuda(program, context, nullptr));
+  // An empty program would let the copies back race with the copies in.
+  if (program->groups.empty()) Cuda(cudaDeviceSynchronize());
+  Cuda(LaunchEarlyCopiesBack(reinterpret_cast<const LateCopy*>(next), copies.size()));
+  auto copy = copies.begin();
   for (const uint64_t id : in_use_) {
-    Cuda(cudaMemcpy(Memory(id).data(), buffers_[id].device.get(), Memory(id).size(),
-                    cudaMemcpyDeviceToHost));
+    const void* result = is_late(id) ? copy++->from : buffers_[id].device.get();
+    Cuda(cudaMemcpy(Memory(id).data(), result, Memory(id).size(), cudaMemcpyDeviceToHost));
   }
 }
 
