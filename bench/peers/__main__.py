@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bench.peers import report, workers
+from bench.peers import inputs, neighbours, report, workers
 from bench.peers.cases import CASES
 
 
@@ -24,6 +24,7 @@ def _version(distribution: str) -> str | None:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.peers", description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="cases that contain one of these")
+    parser.add_argument("--tokens", nargs="+", type=int, help="only these sizes")
     parser.add_argument("--json", type=Path, help="where to write all figures")
     parser.add_argument(
         "--warm", action="store_true", help="first compile the peers' kernels on all cores"
@@ -44,9 +45,11 @@ def main() -> int:
     peers = [peer for peer, version in versions.items() if version]
     versions.update(PyTorch=torch.__version__, Triton=_version("triton"), CUDA=torch.version.cuda)
     wanted = [(name, tokens) for name in options.cases for tokens in CASES[name].tokens]
+    wanted = [row for row in wanted if not options.tokens or row[1] in options.tokens]
 
     others = [report.BASELINE, *peers]
-    team = [workers.Worker(name) for name in (workers.PLAIN, workers.ROTATING, *others)]
+    names = (workers.PLAIN, workers.ROTATING, *others)
+    team = [workers.Worker(name, variant) for name in names for variant in workers.variants(name)]
     output: dict[str, Any] = team[0].ask("card")
     if "error" in output:
         sys.exit(f"cannot run attnprep on a GPU: {output['error']}")
@@ -55,26 +58,30 @@ def main() -> int:
         workers.warm(others, wanted)
 
     rows: list[report.Row] = []
+    failed = []
     print(report.HEADING, flush=True)
     for name, tokens in wanted:
-        case, sides = CASES[name], workers.compare(team, name, tokens)
+        case, replies = CASES[name], workers.compare(team, name, tokens)
+        failed += [(s, name, tokens, r) for s in replies for r in replies[s] if "error" in r]
         rotating = [p for p in peers if case.has_indexer and workers.PEERS[p][0].hadamard]
         rivals = {p: workers.ROTATING if p in rotating else workers.PLAIN for p in peers}
-        row = {"case": name, "tokens": tokens, "single_operation": case.is_single, "sides": sides}
-        rows.append(row | report.summarize(sides, rivals))
-        print(report.line(rows[-1]), flush=True)
-        output.update(versions=versions, geometric_mean=report.geometric_mean(rows), rows=rows)
+        for neighbour in [neighbours.NONE] if tokens > inputs.MAX_DECODE else neighbours.NEIGHBOURS:
+            sides = {side: report.best(each, neighbour) for side, each in replies.items()}
+            row = {"case": name, "tokens": tokens, "neighbour": neighbour, "sides": sides}
+            row["single_operation"] = case.is_single
+            rows.append(row | report.summarize(sides, rivals))
+            print(report.line(rows[-1]), flush=True)
+        output.update(versions=versions, geometric_means=report.geometric_means(rows), rows=rows)
         if options.json:
             options.json.write_text(json.dumps(output, indent=1) + "\n")
     for worker in team:
         worker.kill()
 
-    if mean := output["geometric_mean"]:
-        print(f"Geometric mean of the operations' speedups over their fastest peers: {mean:.2f}")
-    failed = [(row, name) for row in rows for name, side in row["sides"].items() if "error" in side]
-    for row, name in failed:
-        print(f"{name} failed {row['case']} at {row['tokens']}: {row['sides'][name]['error']}")
-    return any(name not in others for _, name in failed)
+    for neighbour, mean in report.geometric_means(rows).items():
+        print(f"Geometric mean of the operations' speedups behind {neighbour}: {mean:.2f}")
+    for side, name, tokens, reply in failed:
+        print(f"{side} failed {name} at {tokens}: {reply}")
+    return any(side not in others for side, *_ in failed)
 
 
 if __name__ == "__main__":

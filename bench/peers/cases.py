@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bench.peers import inputs
+from bench.peers import inputs, latent_inputs
 from bench.peers.side import Side, Work
 
 
@@ -34,17 +34,13 @@ class Case:
         rotated = (_INDEX_QUERY, _INDEX_QUERY_MXFP4, _COMPRESS_INDEX)
         return any(op in rotated for stage in self.stages for op in stage)
 
-    def stages_of(self, side: Side) -> list[list[Operation]]:
-        skips = side.remaps_in_selection and not self.is_single
-        return [stage for stage in self.stages if not (skips and stage == [_GLOBAL_TOPK])]
-
     def is_offered_by(self, side: Side) -> bool:
-        return all(hasattr(side, op.method) for stage in self.stages_of(side) for op in stage)
+        return all(hasattr(side, op.method) for stage in self.stages for op in stage)
 
 
-def prepare(side: Side, stages: list[list[Operation]], batch: inputs.Batch) -> list[list[Work]]:
+def prepare(side: Side, stage: list[Operation], batch: inputs.Batch) -> list[Work]:
     """Raises NotImplementedError if the side has no kernel for this form of an operation."""
-    return [[getattr(side, op.method)(op.make_inputs(batch)) for op in stage] for stage in stages]
+    return [getattr(side, op.method)(op.make_inputs(batch)) for op in stage]
 
 
 def _op(method: str, make_inputs: Callable[..., Any], **settings: Any) -> Operation:
@@ -55,16 +51,23 @@ def _gather(method: str, layout: str) -> Case:
     return Case([[_op(method, inputs.Gather, layout=layout)]], (256, 8192, inputs.CONTEXT))
 
 
+def _latent_layer(model: latent_inputs.Model) -> list[list[Operation]]:
+    return [
+        [_op("norm_and_insert", latent_inputs.Projected, model=model)],
+        [_op("rotate_queries", latent_inputs.Queries, model=model)],
+        [_op("pack_query", inputs.QueryParts, dtype=torch.bfloat16, heads=model.heads)],
+    ]
+
+
 _INSERT = _op("qnorm_rope_kv_insert", inputs.QueryAndWindow)
 _COMPRESS_4 = _op("compress", inputs.Compressor, ratio=4, width=512)
 _COMPRESS_INDEX = _op("compress", inputs.Compressor, ratio=4, width=128)
 _COMPRESS_128 = _op("compress", inputs.Compressor, ratio=128, width=512)
 _INDEX_QUERY = _op("index_query", inputs.IndexQuery)
 _INDEX_QUERY_MXFP4 = _op("index_query_mxfp4", inputs.IndexQuery)
-_GLOBAL_TOPK = _op("global_topk", inputs.TopK, top_k=512, ratio=4)
 _LAYER_4 = [_INSERT, _COMPRESS_4, _COMPRESS_INDEX, _INDEX_QUERY]
 _LAYER_128 = [_INSERT, _COMPRESS_128]
-_SELECTING = [_LAYER_4, [_GLOBAL_TOPK]]
+_V32, _GLM = _latent_layer(latent_inputs.V32), _latent_layer(latent_inputs.GLM)
 
 CASES = {
     "qnorm_rope_kv_insert/64": Case([[_INSERT]]),
@@ -74,7 +77,7 @@ CASES = {
     "index_query/fp8": Case([[_INDEX_QUERY]]),
     "index_query/mxfp4": Case([[_INDEX_QUERY_MXFP4]]),
     "pool_index_keys": Case([[_op("pool_index_keys", inputs.PooledKeys)]]),
-    "global_topk/512": Case([[_GLOBAL_TOPK]]),
+    "global_topk/512": Case([[_op("global_topk", inputs.TopK, top_k=512, ratio=4)]]),
     "remap_indices/2048": Case(
         [[_op("remap_indices", inputs.TopK, top_k=2048, ratio=1, counted=False)]]
     ),
@@ -83,6 +86,8 @@ CASES = {
     "pack_query/bf16": Case([[_op("pack_query", inputs.QueryParts, dtype=torch.bfloat16)]]),
     "pack_query/fp8": Case([[_op("pack_query", inputs.QueryParts, dtype=torch.float8_e4m3fn)]]),
     "index_key_insert": Case([[_op("index_key_insert", inputs.IndexKeys)]]),
+    "norm_and_insert/v32": Case(_V32[:1]),
+    "rotate_queries/v32": Case(_V32[1:2]),
     "window_indices": Case([[Operation("window_indices", lambda batch: batch)]]),
     "combine_topk_window": Case([[_op("combine_topk_window", inputs.PrefillIndices)]]),
     "compressed_indices": Case([[_op("compressed_indices", inputs.CompressedRows, ratio=128)]]),
@@ -95,7 +100,9 @@ CASES = {
     "gather_index_keys": _gather("gather_index_keys", "INDEX_FP8"),
     "layer/v4_ratio_4": Case([_LAYER_4]),
     "layer/v4_ratio_128": Case([_LAYER_128]),
-    "step/v4_flash": Case([[_INSERT]] * 2 + [*_SELECTING, _LAYER_128] * 20 + _SELECTING, (32,)),
+    "step/v4_flash": Case([[_INSERT]] * 2 + [_LAYER_4, _LAYER_128] * 20 + [_LAYER_4], (32,)),
+    "step/v32": Case(_V32 * latent_inputs.V32.layers, (32,)),
+    "step/glm5": Case(_GLM * latent_inputs.GLM.layers, (32,)),
     "move_rows/kv656_and_index": Case(
         [[_op("move_rows", inputs.Moves, layouts=("KV656", "INDEX_FP8"))]],
         (32, 256),

@@ -9,6 +9,7 @@ from xml.sax.saxutils import escape
 
 _LEFT, _PLOT, _RIGHT, _TOP = 200, 480, 200, 92
 _BAR, _GAP = 11, 9
+_DRAWN = ("small", "none")
 _COLORS = {1: "#9ecae1", 32: "#4292c6", 256: "#08519c", 8192: "#e6883c", 131072: "#a63603"}
 
 
@@ -24,7 +25,7 @@ def _box(x: float, y: float, width: float, height: float, color: str) -> str:
 
 def draw(run: dict[str, Any]) -> str:
     """The axis is logarithmic, and bars start at 1: those that point left are losses."""
-    rows = [row for row in run["rows"] if "speedup" in row]
+    rows = [row for row in run["rows"] if "speedup" in row and row["neighbour"] in _DRAWN]
     if not rows:
         raise ValueError("no peer ran")
     powers = [math.log2(row["speedup"]) for row in rows]
@@ -47,9 +48,7 @@ def draw(run: dict[str, Any]) -> str:
         bars.append(_text(end + 5, y + _BAR - 2, label, size=10))
         y += _BAR
 
-    title = f"Speedup over the fastest peer on an {run['card']}"
-    if run["geometric_mean"]:
-        title += f" (operations' geometric mean: {run['geometric_mean']:.2f})"
+    title = f"Speedup over the fastest peer on an {run['card']}; decode behind a small product"
     versions = ", ".join(f"{name} {value}" for name, value in run["versions"].items() if value)
     frame = [_text(12, 22, title, size=15), _text(12, 41, versions), _text(12, 64, "Tokens:")]
     for i, (tokens, color) in enumerate(_COLORS.items()):

@@ -47,6 +47,7 @@ class Batch:
         self.each = tokens // self.sequences
         self._generator = torch.Generator(device).manual_seed(number)
         self.bytes = 0  # Of the inputs made so far.
+        self.activations: list[Tensor] = []  # Those of them that an earlier kernel writes.
         token = torch.arange(tokens, device=device)
         if self.is_decode:
             group = self.integers(64, CONTEXT // 128, tokens, dtype=torch.int64)
@@ -84,6 +85,14 @@ class Batch:
         )
         self.bytes += values.nbytes
         return values
+
+    def produced(self, tensor: Tensor) -> Tensor:
+        self.activations.append(tensor)
+        return tensor
+
+    def activation(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """Returns normal values of this shape for each token."""
+        return self.produced(self.normal(self.tokens, *shape, dtype=dtype))
 
     def shuffled(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator, device=self.device)
@@ -146,9 +155,11 @@ class Destination(Pages):
 class QueryAndWindow:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.q = batch.normal(batch.tokens, HEADS, 512)
+        self.q = batch.activation(HEADS, 512)
         # Already normalized, so a kernel that includes this norm stores the same row.
-        self.kv = torch.nn.functional.rms_norm(batch.normal(batch.tokens, 512), [512])
+        self.kv = batch.produced(
+            torch.nn.functional.rms_norm(batch.normal(batch.tokens, 512), [512])
+        )
         self.out = Destination(batch, "KV584")
 
 
@@ -158,7 +169,7 @@ class Compressor:
     def __init__(self, batch: Batch, ratio: int, width: int) -> None:
         self.batch, self.ratio, self.width = batch, ratio, width
         self.members, self.projected = (8, 2 * width) if ratio == 4 else (128, width)
-        self.kv_score = batch.normal(batch.tokens, 2 * self.projected, dtype=torch.float32)
+        self.kv_score = batch.activation(2 * self.projected, dtype=torch.float32)
         self.ape = batch.normal(ratio, self.projected, dtype=torch.float32)
         self.weight = batch.normal(width).tanh_().add_(2)
         self.history = batch.normal(
@@ -199,8 +210,8 @@ def ring_table(sequences: int, pages_each: int, width: int, device: str) -> Tens
 class IndexQuery:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.q = batch.normal(batch.tokens, HEADS, 128)
-        self.weights = batch.normal(batch.tokens, HEADS)
+        self.q = batch.activation(HEADS, 128)
+        self.weights = batch.activation(HEADS)
 
 
 class IndexKeys:
@@ -208,7 +219,7 @@ class IndexKeys:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.k = batch.normal(batch.tokens, 128)
+        self.k = batch.activation(128)
         self.weight, self.bias = batch.normal(2, 128, dtype=torch.float32)
         self.out = Destination(batch, "INDEX_FP8")
 
@@ -218,22 +229,22 @@ class Latents:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.latent = batch.normal(batch.tokens, 512)
-        self.k_rope = batch.normal(batch.tokens, 64)
+        self.latent = batch.activation(512)
+        self.k_rope = batch.activation(64)
         self.out = Destination(batch, "KV656")
 
 
 class QueryParts:
     """V3.2's query, already rotated. `nope` is a batched product's, so it lies head by head."""
 
-    def __init__(self, batch: Batch, dtype: torch.dtype) -> None:
-        self.nope = batch.normal(HEADS, batch.tokens, 512).transpose(0, 1)
-        self.rope = batch.normal(batch.tokens, HEADS, 64)
+    def __init__(self, batch: Batch, dtype: torch.dtype, heads: int = HEADS) -> None:
+        self.nope = batch.produced(batch.normal(heads, batch.tokens, 512)).transpose(0, 1)
+        self.rope = batch.activation(heads, 64)
         self.is_fp8 = dtype == torch.float8_e4m3fn
 
     def empty(self) -> Tensor:
         dtype = torch.float8_e4m3fn if self.is_fp8 else torch.bfloat16
-        return self.rope.new_empty(len(self.rope), HEADS, 576, dtype=dtype)
+        return self.rope.new_empty(*self.rope.shape[:2], 576, dtype=dtype)
 
 
 class PooledKeys:
@@ -245,7 +256,7 @@ class PooledKeys:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.k, self.gate = batch.normal(2, batch.tokens, 128)
+        self.k, self.gate = batch.produced(batch.normal(2, batch.tokens, 128))
         self.ape = batch.normal(POOL, 128, dtype=torch.float32)
         self.history = batch.normal(2, batch.sequences + 1, POOL, 128)
         self.owners, self.history_slots = batch.requests + 1, batch.ring_slots(POOL) + POOL
@@ -284,7 +295,7 @@ class CompressedRows:
 class SelectedPools:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.pools = batch.integers(0, 2048, batch.tokens, 512)
+        self.pools = batch.produced(batch.integers(0, 2048, batch.tokens, 512))
 
 
 class Attended:
@@ -292,8 +303,8 @@ class Attended:
 
     def __init__(self, batch: Batch) -> None:
         self.lengths = ((batch.positions + 1) % 16).int()
-        self.lse = batch.normal(batch.tokens, HEADS, dtype=torch.float32)
-        self.out = batch.normal(batch.tokens, HEADS, 512)
+        self.lse = batch.activation(HEADS, dtype=torch.float32)
+        self.out = batch.activation(HEADS, 512)
 
 
 class Moves:
@@ -314,7 +325,7 @@ class TopK:
 
     def __init__(self, batch: Batch, top_k: int, ratio: int, counted: bool = True) -> None:
         self.batch, self.top_k, self.counted = batch, top_k, counted
-        self.indices = batch.integers(0, CONTEXT // ratio, batch.tokens, top_k)
+        self.indices = batch.produced(batch.integers(0, CONTEXT // ratio, batch.tokens, top_k))
         self.table = batch.table(ratio)
 
 
@@ -323,7 +334,7 @@ class PrefillIndices:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.indices = batch.integers(0, 2048, batch.tokens, 512)
+        self.indices = batch.produced(batch.integers(0, 2048, batch.tokens, 512))
         gathered = batch.each + WINDOW - 1
         self.gather_lens = torch.full_like(batch.seq_lens, gathered)
         self.window_offset = CONTEXT // 4

@@ -1,12 +1,13 @@
 """Checks and times one side's kernels. Every side goes through the same code."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from bench.peers import cases, inputs, side
+from bench.peers import cases, inputs, neighbours, side
 from bench.peers.with_attnprep import Attnprep
 
 # A graph holds one launch for each set of inputs: as many as fit these, and a power of two.
@@ -15,12 +16,16 @@ _SWEEP_BYTES = 256 << 20  # Four times the L2 of an H200.
 _RESERVED_BYTES = 6 << 30  # What a process may hold between cases, since all share the card.
 _REPLAYS = 9
 
-Stage = Sequence[Callable[[], Any]]
+
+@dataclasses.dataclass
+class Stage:
+    branches: Sequence[Callable[[], Any]]
+    activations: list[torch.Tensor]
 
 
 def run_once(runner: side.Side, stage: list[cases.Operation], batch: inputs.Batch) -> side.Results:
     """Returns the results of all of a stage's operations."""
-    (works,) = cases.prepare(runner, [stage], batch)
+    works = cases.prepare(runner, stage, batch)
     if isinstance(runner, Attnprep):
         runner.stage(works)[0]()
     results = {}
@@ -36,7 +41,7 @@ def check(
 ) -> str | None:
     """Runs each different stage, and says how the peer's results differ from attnprep's, if so."""
     ours.hadamard = peer.hadamard
-    for stage in {id(s[-1]): s for s in case.stages_of(peer)}.values():
+    for stage in {id(s[-1]): s for s in case.stages}.values():
         actual = run_once(peer, stage, inputs.Batch(tokens, 0, device))
         expected = run_once(ours, stage, inputs.Batch(tokens, 0, device))
         if found := side.mismatch(expected, actual):
@@ -50,40 +55,61 @@ class Timer:
     def __init__(self) -> None:
         self._sweep = torch.zeros(_SWEEP_BYTES // 4, device="cuda")
         self._main, *self._side_streams = (torch.cuda.Stream() for _ in range(5))
-        self._graphs: dict[str, torch.cuda.CUDAGraph] = {}
+        self._neighbours = {name: make() for name, make in neighbours.NEIGHBOURS.items()}
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._main):
+            for neighbour in self._neighbours.values():
+                neighbour()  # cuBLAS sets a stream up on its first use.
+        # By neighbour: the stages on one stream and perhaps on several, and the chain without them.
+        self._graphs: dict[str, list[torch.cuda.CUDAGraph]] = {}
+        self._alone: dict[str, torch.cuda.CUDAGraph] = {}
         self._kept: list[object] = []
         self._sets = 0
 
     def clear(self) -> None:
         torch.cuda.synchronize()
-        self._graphs.clear()
-        self._kept.clear()
+        for held in (self._graphs, self._alone, self._kept):
+            held.clear()
         if torch.cuda.memory_reserved() > _RESERVED_BYTES:
             torch.cuda.empty_cache()
 
     def capture(self, runner: side.Side, case: cases.Case, tokens: int) -> None:
         """Where there are independent branches, it captures them with and without side streams."""
+        stages = self._prepare(runner, case, tokens)
+        forks = any(len(stage.branches) > 1 for stage in stages)
+        choices = [[], self._side_streams] if forks else [[]]
+        if tokens > inputs.MAX_DECODE:
+            self._graphs[neighbours.NONE] = [self._record(stages, None, each) for each in choices]
+        else:
+            empty = [Stage([], stage.activations) for stage in stages]
+            for name, neighbour in self._neighbours.items():
+                self._graphs[name] = [self._record(stages, neighbour, each) for each in choices]
+                self._alone[name] = self._record(empty, neighbour, [])
+        torch.cuda.synchronize()
+
+    def _prepare(self, runner: side.Side, case: cases.Case, tokens: int) -> list[Stage]:
         stages: list[Stage] = []
         self._sets, wanted = 0, _MIN_SETS
         while self._sets < wanted:
             batch = inputs.Batch(tokens, self._sets, "cuda")
-            works = cases.prepare(runner, case.stages_of(runner), batch)
-            self._kept.append(works)
-            stages += map(runner.stage, works)
+            for operations in case.stages:
+                batch.activations = []
+                self._kept.append(works := cases.prepare(runner, operations, batch))
+                stages.append(Stage(runner.stage(works), batch.activations))
             if self._sets == 0:
                 # 128 single tokens are needed to end one group of 128.
-                limit = _MAX_SETS if tokens == 1 else _MAX_SETS // 2
+                limit = _MAX_SETS if tokens == 1 else _MAX_SETS // 4
                 while wanted < limit and 2 * wanted * batch.bytes <= _SETS_BYTES:
                     wanted *= 2
             self._sets += 1
         self._kept.append(stages)
-        self._graphs["one stream"] = self._record(stages, [])
-        if any(len(stage) > 1 for stage in stages):
-            self._graphs["side streams"] = self._record(stages, self._side_streams)
-        torch.cuda.synchronize()
+        return stages
 
     def _record(
-        self, stages: list[Stage], streams: list[torch.cuda.Stream]
+        self,
+        stages: list[Stage],
+        neighbour: neighbours.Neighbour | None,
+        streams: list[torch.cuda.Stream],
     ) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -91,25 +117,40 @@ class Timer:
             graph.capture_begin()
             try:
                 for stage in stages:
-                    forked = list(zip(stage[1:], streams, strict=False))
-                    # Outputs are kept, or the next launch would get the same memory, still in L2.
-                    for branch, stream in forked:
-                        stream.wait_stream(self._main)
-                        with torch.cuda.stream(stream):
-                            self._kept.append(branch())
-                    self._kept += [branch() for branch in (stage[0], *stage[1 + len(forked) :])]
-                    for _, stream in forked:
-                        self._main.wait_stream(stream)
+                    if neighbour:
+                        for tensor in stage.activations:
+                            tensor.mul_(1)  # As their producer would, this leaves them in L2.
+                        neighbour()
+                    self._launch(stage.branches, streams)
+                if neighbour:
+                    neighbour()
             finally:
                 graph.capture_end()
         return graph
 
+    def _launch(
+        self, branches: Sequence[Callable[[], Any]], streams: list[torch.cuda.Stream]
+    ) -> None:
+        forked = list(zip(branches[1:], streams, strict=False))
+        # Outputs are kept, or the next launch would get the same memory, still in L2.
+        for branch, stream in forked:
+            stream.wait_stream(self._main)
+            with torch.cuda.stream(stream):
+                self._kept.append(branch())
+        self._kept += [branch() for branch in (*branches[:1], *branches[1 + len(forked) :])]
+        for _, stream in forked:
+            self._main.wait_stream(stream)
+
     def time(self) -> dict[str, float]:
-        """Returns each graph's median microseconds for a set. L2 is swept before each replay."""
-        return {
-            name: statistics.median(self._replay(graph) for _ in range(_REPLAYS)) / self._sets
-            for name, graph in self._graphs.items()
-        }
+        """Returns the microseconds that a set adds behind each neighbour, at its best."""
+        times = {}
+        for name, graphs in self._graphs.items():
+            alone = self._median(self._alone[name]) if name in self._alone else 0
+            times[name] = max((min(map(self._median, graphs)) - alone) / self._sets, 0.01)
+        return times
+
+    def _median(self, graph: torch.cuda.CUDAGraph) -> float:
+        return statistics.median(self._replay(graph) for _ in range(_REPLAYS))
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

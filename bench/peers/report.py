@@ -8,9 +8,19 @@ Row = dict[str, Any]
 
 BASELINE = "torch.compile"
 HEADING = (
-    f"{'':28}{'tokens':>7}{'attnprep':>10}{'SGLang':>10}{'vLLM':>10}{'TokenSpeed':>11}"
-    f"{BASELINE:>15}  speedup"
+    f"{'':28}{'tokens':>7}{'behind':>11}{'attnprep':>10}{'SGLang':>10}{'vLLM':>10}"
+    f"{'TokenSpeed':>11}{BASELINE:>15}  speedup"
 )
+
+
+def best(replies: Sequence[Mapping[str, Any]], neighbour: str) -> Mapping[str, Any]:
+    """Returns the fastest of a side's variants behind a neighbour, or the first if all failed."""
+    timed = [
+        {**reply, "microseconds": reply["microseconds"][neighbour]}
+        for reply in replies
+        if "error" not in reply
+    ]
+    return min(timed, key=lambda reply: reply["microseconds"]) if timed else replies[0]
 
 
 def summarize(sides: Mapping[str, Mapping[str, Any]], rivals: Mapping[str, str]) -> Row:
@@ -30,10 +40,13 @@ def summarize(sides: Mapping[str, Mapping[str, Any]], rivals: Mapping[str, str])
     }
 
 
-def geometric_mean(rows: Sequence[Row]) -> float | None:
-    """Only peers count. Layers and steps are left out, since their operations are already in it."""
-    speedups = [row["speedup"] for row in rows if row["single_operation"] and "speedup" in row]
-    return statistics.geometric_mean(speedups) if speedups else None
+def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
+    """By neighbour. Layers and steps are left out, since their operations are already in them."""
+    speedups: dict[str, list[float]] = {}
+    for row in rows:
+        if row["single_operation"] and "speedup" in row:
+            speedups.setdefault(row["neighbour"], []).append(row["speedup"])
+    return {name: statistics.geometric_mean(each) for name, each in speedups.items()}
 
 
 def line(row: Row) -> str:
@@ -48,6 +61,6 @@ def line(row: Row) -> str:
     if "speedup_over_baseline" in row:
         speedup = f"({row['speedup_over_baseline']:.2f})"
     return (
-        f"{row['case']:28}{row['tokens']:7}{ours:>10}{cell('SGLang'):>10}{cell('vLLM'):>10}"
-        f"{cell('TokenSpeed'):>11}{cell(BASELINE):>15}{speedup:>9}"
+        f"{row['case']:28}{row['tokens']:7}{row['neighbour']:>11}{ours:>10}{cell('SGLang'):>10}"
+        f"{cell('vLLM'):>10}{cell('TokenSpeed'):>11}{cell(BASELINE):>15}{speedup:>9}"
     )

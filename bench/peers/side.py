@@ -71,6 +71,10 @@ def weighted_query(made: tuple[Tensor, Tensor]) -> Results:
     return {"query": values.float() * weights.view(*values.shape[:2], 1)}
 
 
+def both_queries(values: Tensor, weights: Tensor, rotated: Tensor) -> Results:
+    return weighted_query((values, weights)) | {"rotated": rotated}
+
+
 def mxfp4_query(made: tuple[tuple[Tensor, Tensor], Tensor]) -> Results:
     """A row is all of a token's heads, since a tie in e2m1 is large and engines round it apart."""
     (values, scales), weights = made
@@ -90,7 +94,9 @@ class Side:
     """
 
     hadamard = False  # V4's index queries and keys are rotated.
-    remaps_in_selection = False  # Its top-k kernel yields slots, so a step needs no global_topk.
+
+    # A peer that offers a choice of kernels or launch settings is timed with each of these.
+    variants: Sequence[dict[str, bool]] = ({},)
 
     def stage(self, works: Sequence[Work]) -> Sequence[Callable[[], Any]]:
         """Returns the branches that do all of these independent operations."""

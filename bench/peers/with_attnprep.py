@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnprep.v1 import cache_pb2, plans_pb2, sharing_pb2
-from bench.peers import inputs, side
+from bench.peers import inputs, latent_inputs, side
 from bench.peers.inputs import EPS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
@@ -20,8 +20,12 @@ _CACHE, _BASE, _BYTES = 1, 256, 1 << 47
 _DTYPE_NAMES = {torch.float8_e4m3fn: "float8_e4m3"}
 
 
-def _view(pages: inputs.Pages, hadamard: bool = False) -> dict[str, Any]:
-    return _geometry(pages.layout, len(pages.data), pages.rows, pages.data, hadamard=hadamard)
+def _view(pages: inputs.Pages, **more: bool) -> dict[str, Any]:
+    return _geometry(pages.layout, len(pages.data), pages.rows, pages.data, **more)
+
+
+def _index_rotation(model: latent_inputs.Model) -> str:
+    return "ROTATION_FIRST_ADJACENT" if model.interleaved else "ROTATION_FIRST_SPLIT"
 
 
 def _geometry(
@@ -150,7 +154,7 @@ class Attnprep(side.Side):
                 "slots": batch.ring_slots(given.ring_rows),
                 "block_table": {"table": table, "wraps": True},
             },
-            view=_view(given.out, self.hadamard and given.width == 128),
+            view=_view(given.out, hadamard=self.hadamard and given.width == 128),
             slots=given.out.slots,
         )
         return side.writes(given.out, op)
@@ -224,6 +228,54 @@ class Attnprep(side.Side):
             "mla_insert", latent=given.latent, k_rope=given.k_rope, slots=out.slots, view=_view(out)
         )
         return side.writes(out, op)
+
+    def norm_and_insert(self, given: latent_inputs.Projected) -> Work:
+        keys, q = given.keys, given.q.new_empty(given.q.shape)
+        turned = {"eps": EPS, "rope_table": given.batch.rope, "positions": given.batch.positions}
+        stage = [
+            _Pending("rms_norm", x=given.q, weight=given.q_weight, eps=EPS, out=q),
+            _Pending(
+                "mla_insert",
+                latent=given.latent,
+                k_rope=given.k_rope,
+                norm_weight=given.latent_weight,
+                slots=given.kv.slots,
+                view=_view(given.kv, round_once=True),
+                **turned,
+            ),
+            _Pending(
+                "index_key_insert",
+                k=keys.k,
+                norm_weight=keys.weight,
+                norm_bias=keys.bias,
+                rotation=_index_rotation(given.model),
+                slots=keys.out.slots,
+                view=_view(keys.out, round_once=True),
+                **turned,
+            ),
+            _Pending("clear_indices", indices_out=given.top_k),
+        ]
+        return Work(stage, lambda *_: given.results(q))
+
+    def rotate_queries(self, given: latent_inputs.Queries) -> Work:
+        rotated = torch.empty_like(given.rope)
+        values = torch.empty_like(given.index, dtype=torch.float8_e4m3fn)
+        weights = torch.empty_like(given.weights, dtype=torch.float32)
+        turned = {"rope_table": given.batch.rope, "positions": given.batch.positions}
+        stage = [
+            _Pending("rotate_query", q_rope=given.rope, q_out=rotated, **turned),
+            _Pending(
+                "index_query",
+                q=given.index,
+                weights=given.weights,
+                rotation=_index_rotation(given.model),
+                view=_geometry("INDEX_FP8", 1, round_once=True),
+                values_out=values,
+                weights_out=weights,
+                **turned,
+            ),
+        ]
+        return Work(stage, lambda *_: side.both_queries(values, weights, rotated))
 
     def _lookup(self, kind: str, batch: inputs.Batch, table: Tensor, **fields: Any) -> _Pending:
         return _Pending(

@@ -1,4 +1,4 @@
-"""SGLang's kernels, which it compiles with nvcc or Triton on first use. The former use PDL."""
+"""SGLang's kernels, which it compiles with nvcc or Triton on first use."""
 
 import functools
 import types
@@ -27,22 +27,26 @@ def _table_by_token(table: Tensor, tokens_each: int) -> Tensor:
 
 class Sglang(side.Side):
     hadamard = True
-    remaps_in_selection = True
+    variants = ({"pdl": True}, {"pdl": False})
 
-    def __init__(self) -> None:
+    def __init__(self, pdl: bool) -> None:
         self._engine = stand_ins.Engine(
             ["sglang"],
             real=[
+                "sglang.kernels.arch",
                 "sglang.kernels.jit",
+                "sglang.kernels.ops.kvcache.paged_rows",
+                "sglang.kernels.spec",
                 "sglang.srt.environ",
                 f"{_OPS}.dsv4.kv_layout",
                 f"{_OPS}.dsv4.utils",
             ],
             given={
                 "sglang.srt.utils": {"ceil_align": lambda n, unit: -(-n // unit) * unit},
-                "sglang.srt.utils.common": {"is_cuda": lambda: True},
+                "sglang.srt.utils.device": {"is_cuda": lambda: True},
             },
         )
+        self._engine.load("sglang.kernels.jit.utils").is_arch_support_pdl = lambda: pdl
         self._slot_table = functools.cache(inputs.slots_of)
 
     def _load(self, name: str) -> Any:

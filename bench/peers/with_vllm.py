@@ -1,7 +1,7 @@
-"""vLLM's CUDA and Triton kernels.
+"""vLLM's CUDA, Triton and CuTe kernels.
 
-With the CuTe DSL installed, vLLM has other kernels for the main compressors, the index query and
-V4's gather. These are the Triton ones that it has for the same work.
+It uses the last for V4's main compressors, index query and gather, and has Triton ones for the same
+work. Its fused kernels for V3.2 use PDL.
 """
 
 import functools
@@ -11,30 +11,37 @@ from typing import Any
 
 import torch
 
-from bench.peers import inputs, side, stand_ins
+from bench.peers import inputs, latent_inputs, side, stand_ins
 from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
 _V4 = "models.deepseek_v4.common.ops"
+_V32 = "models.deepseek_v32.common.kernels"
 _POOLS = "models.glm5next.nvidia.ops.kpool_compress"
 
 
 class Vllm(side.Side):
-    def __init__(self) -> None:
+    variants = ({"cute": True, "pdl": True}, {"cute": False, "pdl": False})
+
+    def __init__(self, cute: bool, pdl: bool) -> None:
+        self._cute = cute
         triton = importlib.import_module("triton")
         platform = stand_ins.absent(
             "current_platform",
             device_type="cuda",
             is_cuda=lambda: True,
             is_cuda_alike=lambda: True,
-            is_arch_support_pdl=lambda: True,
+            is_arch_support_pdl=lambda: pdl,
             fp8_dtype=lambda: torch.float8_e4m3fn,
         )
         self._engine = stand_ins.Engine(
             ["vllm"],
             real=[
+                "vllm.cute_utils",
                 "vllm.model_executor.warmup.jit_warmup",
+                "vllm.model_executor.warmup.jit_warmup_cutedsl_helper",
                 "vllm.model_executor.warmup.jit_warmup_triton_helper",
+                "vllm.models.deepseek_v4.nvidia.ops",
                 "vllm.utils.math_utils",
                 "vllm.v1.attention.backends.mla.compressor_utils",
                 "vllm.v1.attention.ops.common",
@@ -42,8 +49,11 @@ class Vllm(side.Side):
             given={
                 "vllm.platforms": {"current_platform": platform},
                 "vllm.triton_utils": {"HAS_TRITON": True, "triton": triton, "tl": triton.language},
+                "vllm.utils.import_utils": {"has_cutedsl": lambda: cute},
             },
         )
+        if cute:  # It is imported as a name of a package that is left out.
+            self._load("vllm_flash_attn.cute.utils")
 
     def _load(self, name: str) -> Any:
         return self._engine.load(f"vllm.{name}")
@@ -67,6 +77,9 @@ class Vllm(side.Side):
         self._load(f"{_V4}.fused_indexer_q")
         store = self._load(f"{_V4}.fused_compress_quant_cache").compress_norm_rope_store_triton
         batch, is_main = given.batch, given.width == 512
+        if self._cute and is_main:
+            ops = self._load("models.deepseek_v4.nvidia.ops.sparse_attn_compress_cutedsl")
+            store = ops._SPARSE_ATTN_COMPRESSOR_CUTEDSL_KERNEL
         state, table, slots = given.paged_state()
         kv, score = given.kv_score.chunk(2, dim=1)
         shared = {
@@ -138,6 +151,37 @@ class Vllm(side.Side):
         arguments = (given.latent, given.k_rope, given.out.by_row(), given.out.slots)
         scale = given.batch.rope.new_ones(1)
         return side.writes(given.out, lambda: insert(*arguments, "fp8_ds_mla", scale))
+
+    def norm_and_insert(self, given: latent_inputs.Projected) -> Work:
+        batch, keys = given.batch, given.keys
+        launch = functools.partial(
+            self._load(_V32).fused_norm_rope,
+            batch.positions,
+            *(given.q, given.q_weight, EPS),
+            *(given.latent, given.latent_weight, EPS, given.k_rope, batch.rope),
+            *(keys.k, keys.weight, keys.bias, EPS, batch.rope),
+            given.top_k,
+            slot_mapping=given.kv.slots,
+            indexer_slot_mapping=keys.out.slots,
+            indexer_k_cache=keys.out.by_row(),
+            mla_kv_cache=given.kv.by_row(),
+            mla_kv_cache_dtype="fp8_ds_mla",
+            index_rope_interleave=given.model.interleaved,
+        )
+        return Work([launch], given.results)
+
+    def rotate_queries(self, given: latent_inputs.Queries) -> Work:
+        """With a bf16 query, the absorbed part and its scale are not read."""
+        batch, model = given.batch, given.model
+        launch = functools.partial(
+            self._load(_V32).fused_q,
+            *(batch.positions, given.rope, batch.rope, given.index, batch.rope),
+            *(given.rope.new_empty(batch.tokens, model.heads, 512), batch.rope.new_ones(1)),
+            *(given.weights, 128**-0.5, model.index_heads**-0.5),
+            index_rope_interleave=model.interleaved,
+            quantize_mqa=False,
+        )
+        return Work([launch], lambda made: side.both_queries(*made))
 
     def global_topk(self, given: inputs.TopK) -> Work:
         translate = self._load(f"{_V4}.cache_utils").compute_global_topk_indices_and_lens

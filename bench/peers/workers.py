@@ -1,5 +1,6 @@
 """Runs each side in a process of its own, so that a failing kernel costs only its own figure."""
 
+import collections
 import functools
 import multiprocessing
 import os
@@ -37,8 +38,8 @@ Reply = dict[str, Any]
 class _Requests:
     """What a worker can be asked."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, variant: dict[str, bool]) -> None:
+        self._name, self._variant = name, variant
         self._mismatch: str | None = None
 
     @functools.cached_property
@@ -49,7 +50,7 @@ class _Requests:
 
     @functools.cached_property
     def _side(self) -> Side:
-        return _RIVALS[self._name]() if self._name in _RIVALS else self._ours
+        return _RIVALS[self._name](**self._variant) if self._name in _RIVALS else self._ours
 
     @functools.cached_property
     def _timer(self) -> measure.Timer:
@@ -78,9 +79,7 @@ class _Requests:
     def time(self) -> Reply:
         times = self._timer.time()
         self._side.check_faults()
-        if self._mismatch:
-            return {"error": self._mismatch, "launched": times}
-        return {"microseconds": min(times.values()), "launched": times}
+        return {"error": self._mismatch} if self._mismatch else {"microseconds": times}
 
 
 def _is_lost() -> bool:
@@ -92,9 +91,9 @@ def _is_lost() -> bool:
     return False
 
 
-def _serve(name: str, pipe: Connection) -> None:
+def _serve(name: str, variant: dict[str, bool], pipe: Connection) -> None:
     torch.set_num_threads(1)
-    requests = _Requests(name)
+    requests = _Requests(name, variant)
     while request := pipe.recv():
         method: Callable[..., Reply] = getattr(requests, request[0])
         try:
@@ -109,14 +108,16 @@ def _serve(name: str, pipe: Connection) -> None:
 class Worker:
     """The parent must not use CUDA itself, because it forks."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, variant: dict[str, bool]) -> None:
+        self.name, self.variant = name, variant
         self._start()
 
     def _start(self) -> None:
         context = multiprocessing.get_context("fork")
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self.name, theirs), daemon=True)
+        self._process = context.Process(
+            target=_serve, args=(self.name, self.variant, theirs), daemon=True
+        )
         self._process.start()
         theirs.close()
 
@@ -150,6 +151,10 @@ class Worker:
         self.pipe.close()
 
 
+def variants(side: str) -> Sequence[dict[str, bool]]:
+    return _RIVALS.get(side, Attnprep).variants
+
+
 def _takes_part(side: str, case: Case) -> bool:
     return {ROTATING: case.has_indexer, BASELINE: case.has_baseline}.get(side, True)
 
@@ -157,8 +162,9 @@ def _takes_part(side: str, case: Case) -> bool:
 def warm(rivals: Sequence[str], rows: Sequence[tuple[str, int]]) -> None:
     """Compiles these sides' kernels on all cores. Failures show again when they are measured."""
     waiting = [
-        (rival, name)
+        (rival, variant, name)
         for rival in rivals
+        for variant in variants(rival)
         for name in dict(rows)
         if CASES[name].is_single
         and _takes_part(rival, CASES[name])
@@ -174,18 +180,25 @@ def warm(rivals: Sequence[str], rows: Sequence[tuple[str, int]]) -> None:
 
     while waiting or busy:
         while waiting and len(busy) < len(os.sched_getaffinity(0)):
-            rival, name = waiting.pop(0)
-            advance(Worker(rival), [row for row in rows if row[0] == name])
+            rival, variant, name = waiting.pop(0)
+            advance(Worker(rival, variant), [row for row in rows if row[0] == name])
         for pipe in wait(list(busy), _TIMEOUT_SECONDS) or list(busy):
             worker, left = busy.pop(pipe)
             advance(worker, [] if worker.receive() else left)
 
 
-def compare(workers: Sequence[Worker], name: str, tokens: int) -> dict[str, Reply]:
-    """All prepare at once. Then each is timed while the others are idle."""
+def compare(workers: Sequence[Worker], name: str, tokens: int) -> dict[str, list[Reply]]:
+    """All prepare at once. Then each is timed while the others are idle.
+
+    Returns:
+        For each side that has the kernels, a reply from each variant.
+    """
     asked = [w for w in workers if _takes_part(w.name, CASES[name])]
     for worker in asked:
         worker.send("prepare", name, tokens)
     prepared = [worker.receive() for worker in asked]
-    replies = {w.name: reply or w.ask("time") for w, reply in zip(asked, prepared, strict=True)}
-    return {name: reply for name, reply in replies.items() if "absent" not in reply}
+    replies = collections.defaultdict(list)
+    for worker, failure in zip(asked, prepared, strict=True):
+        if "absent" not in failure:
+            replies[worker.name].append((failure or worker.ask("time")) | worker.variant)
+    return replies

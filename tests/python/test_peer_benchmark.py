@@ -43,7 +43,7 @@ def test_one_bad_row_among_many_is_a_mismatch(bad):
 
 def test_the_step_has_v4_flashs_layers_and_ends_groups_at_the_true_rate():
     sizes = [len(stage) for stage in cases.CASES["step/v4_flash"].stages]
-    assert [sizes.count(n) for n in (4, 2, 1)] == [21, 20, 2 + 21]
+    assert [sizes.count(n) for n in (4, 2, 1)] == [21, 20, 2]
     positions = torch.cat([inputs.Batch(32, number, "cpu").positions for number in range(4)])
     assert sorted((positions % 128).tolist()) == list(range(128))
 
@@ -65,9 +65,21 @@ def test_the_fastest_peer_that_passed_meets_attnprep_doing_the_same_work():
         {"case": "x", "tokens": 32, "single_operation": True, **report.summarize(sides, rivals)},
         {"case": "layer", "tokens": 1, "single_operation": False, **first},
     ]
-    assert report.geometric_mean(rows) == pytest.approx(6.0)
-    svg = chart.draw({"card": "H200", "versions": {}, "geometric_mean": 6.0, "rows": rows})
+    rows = [row | {"neighbour": "small"} for row in rows] + [rows[0] | {"neighbour": "add"}]
+    assert report.geometric_means(rows) == pytest.approx({"small": 6.0, "add": 4.0})
+    svg = chart.draw({"card": "H200", "versions": {}, "rows": rows})
     assert "9.00: 1.0 µs, B< 9.0" in [node.text for node in ElementTree.fromstring(svg)]
+
+
+def test_a_peer_counts_with_its_best_right_variant_behind_each_neighbour():
+    replies = [
+        {"error": "differs"},
+        {"microseconds": {"add": 1.0, "small": 4.0}, "pdl": True},
+        {"microseconds": {"add": 2.0, "small": 3.0}, "pdl": False},
+    ]
+    assert report.best(replies, "add") == {"microseconds": 1.0, "pdl": True}
+    assert report.best(replies, "small") == {"microseconds": 3.0, "pdl": False}
+    assert report.best(replies[:1], "add") == {"error": "differs"}
 
 
 def test_a_module_is_imported_without_the_rest_of_its_engine(tmp_path, monkeypatch):
