@@ -4,13 +4,11 @@
 
 #include <memory>
 
-#include "kernels/context.h"
-
-struct CUstream_st;
+#include "kernels/common/context.h"
 
 namespace attnprep::kernels {
 
-struct OpList;  // See kernels/op.h. Hidden here so that the transport does not depend on it.
+struct OpList;  // See kernels/ops/all.h. Hidden here so that the transport does not depend on it.
 
 // Immutable, and cheap to copy. It points into memory that it does not own.
 using Program = std::shared_ptr<const OpList>;

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/context.h"
+#include "kernels/common/context.h"
 
 namespace attnprep::runtime {
 

@@ -10,7 +10,7 @@ def _cuda_objects_impl(ctx):
     cc = cc_common.merge_cc_infos(cc_infos = [d[CcInfo] for d in ctx.attr.deps]).compilation_context
     objects = []
     for src in ctx.files.srcs:
-        obj = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, src.basename))
+        obj = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, src.short_path))
         args = ctx.actions.args()
         args.add_all(["-ccbin", "%s/bin/%s-g++" % (PREFIX, TRIPLE), "-std=c++20", "-O3", "-DNDEBUG", "-I."])
         args.add_all(["-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-lineinfo", _HOPPER])

@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "kernels/pages.h"
+#include "kernels/formats/pages.h"
 
 namespace attnprep::bench {
 namespace {

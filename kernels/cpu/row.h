@@ -6,8 +6,8 @@
 #include <cstring>
 #include <span>
 
-#include "kernels/arguments.h"
-#include "kernels/pages.h"
+#include "kernels/common/arguments.h"
+#include "kernels/formats/pages.h"
 
 namespace attnprep::kernels::cpu {
 
@@ -53,6 +53,32 @@ class Row {
   int width_;
   std::array<float, kKvWidth + kRopeWidth> values_ = {};
 };
+
+inline void CopyRow(const RowSize& size, RowAddress from, RowAddress to) {
+  std::memcpy(to.values, from.values, size.values);
+  std::memcpy(to.scales, from.scales, size.scales);
+}
+
+// These two count a fault, unless the token is padding.
+inline bool CheckPosition(const RopeTable& rope, int64_t position, const Context& context,
+                          bool live = true) {
+  context.CountIf(live && !rope.Covers(position), Fault::kPosition);
+  return rope.Covers(position);
+}
+
+inline void CheckFinite(bool finite, const Context& context, bool live = true) {
+  context.CountIf(live && !finite, Fault::kNonFinite);
+}
+
+// The rotary part of a key or query of V3.2 or GLM. Zeros if `from` is null.
+inline Row RotaryPart(const std::byte* from, const RopeTable& rope, int64_t position,
+                      bool round_once) {
+  if (!from) return Row(kRopeWidth);
+  Row row = Row::Load(from, kRopeWidth);
+  row.Rotate(rope, position);
+  if (!round_once) row.Round();
+  return row;
+}
 
 }  // namespace attnprep::kernels::cpu
 

@@ -3,7 +3,7 @@
 #define ATTNPREP_KERNELS_CUDA_ENCODE_CUH_
 
 #include "kernels/cuda/row.cuh"
-#include "kernels/pages.h"
+#include "kernels/formats/pages.h"
 
 namespace attnprep::kernels::cuda {
 

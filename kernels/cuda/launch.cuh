@@ -12,8 +12,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/arguments.h"
-#include "kernels/context.h"
+#include "kernels/common/arguments.h"
+#include "kernels/common/context.h"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -45,19 +45,6 @@ inline uint32_t PrefetchWarps(int32_t tokens) { return tokens <= kFewTokens ? to
 inline uint32_t BlocksOfWarps(int64_t warps, int threads = kBlockThreads) {
   return CeilDiv(warps, threads / kWarpLanes);
 }
-
-struct Destination {
-  Context context;
-  cudaStream_t stream;
-  Signal signal;
-  // Whether the launches made for it include the program's first, and its last.
-  bool first = true;
-  bool last = true;
-
-  Destination Part(bool begins, bool ends) const {
-    return {context, stream, ends ? signal : Signal{}, first && begins, last && ends};
-  }
-};
 
 ATTNPREP_DEVICE void Raise(const Signal& signal) {
   __syncthreads();
@@ -163,6 +150,28 @@ cudaError_t LaunchTasks(const Destination& to, const Tasks&... tasks) {
   return cudaLaunchKernelEx(&config, Kernel<A>,
                             A{{tasks}..., to.context, to.signal, to.last, prefetch_blocks});
 }
+
+// For the operations that act on Context::replayed. Others are spared the question to the driver.
+template <typename T>
+cudaError_t LaunchNotingCapture(Destination to, const T& task) {
+  cudaStreamCaptureStatus capture;
+  if (const cudaError_t error = cudaStreamIsCapturing(to.stream, &capture)) return error;
+  to.context.replayed |= capture != cudaStreamCaptureStatusNone;
+  return LaunchTasks(to, task);
+}
+
+// One thread for each item, of parameters that have items() and Run(item, context).
+template <typename P>
+struct ItemsTask : Task<P> {
+  explicit ItemsTask(const P& params)
+      : Task<P>{.blocks = static_cast<uint32_t>(CeilDiv(params.items(), kBlockThreads)),
+                .p = params} {}
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    const int32_t item = block * kBlockThreads + threadIdx.x;
+    if (item < this->p.items()) this->p.Run(item, context);
+  }
+};
 
 }  // namespace attnprep::kernels::cuda
 

@@ -2,8 +2,8 @@
 #ifndef ATTNPREP_KERNELS_CUDA_PLACEMENT_CUH_
 #define ATTNPREP_KERNELS_CUDA_PLACEMENT_CUH_
 
-#include "kernels/cuda/memory.cuh"
-#include "kernels/pages.h"
+#include "kernels/cuda/prefetch.cuh"
+#include "kernels/formats/pages.h"
 
 namespace attnprep::kernels::cuda {
 
@@ -22,6 +22,15 @@ struct Placement {
             covered ? static_cast<int32_t>(position) : 0};
   }
 };
+
+// For an operation that normalizes a row of `width` values, rotates it and stores it.
+template <typename Params>
+ATTNPREP_DEVICE void PrefetchForInsert(const Params& p, int32_t t, const Floats& weight,
+                                       int width) {
+  if (t < p.slots.size) Prefetch(&p.slots[t]);
+  if (t == 0) PrefetchFloats(weight, width);
+  PrefetchAngles(p.rope, p.positions.Or(t, 0));
+}
 
 }  // namespace attnprep::kernels::cuda
 

@@ -2,7 +2,7 @@
 #ifndef ATTNPREP_KERNELS_CUDA_PREFETCH_CUH_
 #define ATTNPREP_KERNELS_CUDA_PREFETCH_CUH_
 
-#include "kernels/arguments.h"
+#include "kernels/common/arguments.h"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnprep::kernels::cuda {

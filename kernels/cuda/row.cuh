@@ -4,7 +4,7 @@
 #ifndef ATTNPREP_KERNELS_CUDA_ROW_CUH_
 #define ATTNPREP_KERNELS_CUDA_ROW_CUH_
 
-#include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/vec8.cuh"
 
 namespace attnprep::kernels::cuda {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "kernels/op.h"
+#include "kernels/ops/all.h"
 #include "runtime/ops/access.h"
 #include "runtime/ops/compile.h"
 

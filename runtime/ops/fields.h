@@ -2,6 +2,7 @@
 #ifndef ATTNPREP_RUNTIME_OPS_FIELDS_H_
 #define ATTNPREP_RUNTIME_OPS_FIELDS_H_
 
+#include "attnprep/v1/operations.pb.h"
 #include "runtime/ops/checker.h"
 
 namespace attnprep::runtime {
@@ -28,6 +29,20 @@ kernels::Liveness ValidIn(Checker& c, const v1::Tensor& valid, Size& tokens);
 
 kernels::BlockTable TableIn(Checker& c, const char* field, const v1::BlockTable& table,
                             const kernels::Pages& pages);
+
+// The fields that turn a token's rows into slots.
+template <typename Op, typename Params>
+void LookupIn(Checker& c, const Op& op, Size& tokens, Params& p) {
+  p.requests = Int32sIn(c, "token_to_request", op.token_to_request(), tokens);
+  p.table =
+      TableIn(c, "block_table", op.block_table(), c.View("view", op.view(), Checker::kGeometry));
+  p.live = ValidIn(c, op.valid(), tokens);
+}
+
+// The field "ratio" of an index map.
+inline kernels::Divisor RatioIn(Checker& c, uint32_t ratio) {
+  return kernels::Divisor(c.InRange("ratio", ratio, 1, kMaxColumns));
+}
 
 // The field "rope_table".
 kernels::RopeTable RopeTableIn(Checker& c, const v1::Tensor& table);
@@ -60,6 +75,20 @@ void RopeIn(Checker& c, const Op& op, bool rotates, Size& tokens, Params& p) {
   p.positions = Int64sIn(c, "positions", op.positions(), tokens);
 }
 
+static_assert(v1::ROTATION_FIRST_ADJACENT == static_cast<int>(kernels::Rotation::kFirstAdjacent));
+
+// The same, and the field "rotation".
+template <typename Op, typename Params>
+void RotationIn(Checker& c, const Op& op, Size& tokens, Params& p) {
+  const bool rotates = op.rotation() != v1::ROTATION_UNSPECIFIED;
+  c.Require(v1::Rotation_IsValid(op.rotation()), "rotation", "is %d, which is not a Rotation",
+            op.rotation());
+  c.Require(rotates || !Given(op.rope_table()), "rotation",
+            "is not set, but there is a rope_table");
+  p.rotation = static_cast<kernels::Rotation>(op.rotation());
+  RopeIn(c, op, rotates, tokens, p);
+}
+
 // The optional LayerNorm of an index key.
 template <typename Op>
 kernels::Norm LayerNormIn(Checker& c, const Op& op) {
@@ -71,6 +100,16 @@ kernels::Norm LayerNormIn(Checker& c, const Op& op) {
 // For the operations whose formulas always round on the way.
 inline void RefuseRoundOnce(Checker& c, const kernels::Pages& pages) {
   c.Require(!pages.encoding.round_once, "view", "has round_once, which this operation lacks");
+}
+
+// The field "padded_heads".
+inline int32_t PaddedHeads(Checker& c, uint32_t padded_heads, const Size& heads) {
+  return padded_heads ? c.InRange("padded_heads", padded_heads, *heads, kMaxHeads) : *heads;
+}
+
+// Engines pass a tensor of width 0 for a model without a rotary part.
+inline bool HasRotaryPart(const v1::Tensor& tensor) {
+  return Given(tensor) && (tensor.shape().empty() || *tensor.shape().rbegin() != 0);
 }
 
 // The field "view", of an index format.

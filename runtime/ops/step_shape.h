@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "attnprep/v1/step.pb.h"
-#include "kernels/step_layout.h"
+#include "kernels/common/step_layout.h"
 
 namespace attnprep::runtime {
 

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "attnprep/v1/view.pb.h"
-#include "kernels/pages.h"
+#include "kernels/formats/pages.h"
 
 namespace attnprep::runtime {
 

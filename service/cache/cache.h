@@ -17,7 +17,7 @@
 #include "absl/synchronization/mutex.h"
 #include "attnprep/v1/cache.pb.h"
 #include "attnprep/v1/service.pb.h"
-#include "kernels/context.h"
+#include "kernels/common/context.h"
 #include "runtime/ops/bound_views.h"
 #include "service/cache/slab_layout.h"
 #include "service/scheduler/allocator.h"

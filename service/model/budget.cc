@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/round.h"
-#include "kernels/step_layout.h"
+#include "kernels/common/step_layout.h"
 #include "service/model/pool_rule.h"
 
 namespace attnprep::service {

@@ -10,7 +10,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/step_layout.h"
+#include "kernels/common/step_layout.h"
 #include "runtime/ops/step_shape.h"
 #include "runtime/ops/view.h"
 #include "service/model/budget.h"

@@ -7,7 +7,7 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "kernels/step_layout.h"
+#include "kernels/common/step_layout.h"
 #include "runtime/ops/view.h"
 #include "service/model/config.h"
 

@@ -9,7 +9,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
-#include "kernels/context.h"
+#include "kernels/common/context.h"
 #include "runtime/device.h"
 #include "runtime/words.h"
 #include "service/scheduler/resource.h"

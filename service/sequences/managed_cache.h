@@ -11,7 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "attnprep/v1/sequences.pb.h"
-#include "kernels/step_layout.h"
+#include "kernels/common/step_layout.h"
 #include "runtime/device.h"
 #include "service/cache/cache.h"
 #include "service/metrics.h"

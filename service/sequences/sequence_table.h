@@ -15,7 +15,7 @@
 #include "absl/status/statusor.h"
 #include "attnprep/v1/model.pb.h"
 #include "attnprep/v1/sequences.pb.h"
-#include "kernels/step_layout.h"
+#include "kernels/common/step_layout.h"
 #include "service/sequences/page_pool.h"
 
 namespace attnprep::service {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/round.h"
-#include "kernels/pack_pages.h"
+#include "kernels/ops/pack_pages/op.h"
 
 namespace attnprep::service {
 namespace {

@@ -7,7 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
-#include "kernels/view_record.h"
+#include "kernels/common/view_record.h"
 #include "runtime/ops/view.h"
 
 namespace attnprep::service {

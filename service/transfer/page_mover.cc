@@ -5,7 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "base/round.h"
-#include "kernels/op.h"
+#include "kernels/ops/all.h"
 #include "kernels/program.h"
 
 namespace attnprep::service {

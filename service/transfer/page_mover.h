@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/context.h"
+#include "kernels/common/context.h"
 #include "runtime/device.h"
 #include "service/transfer/transfer_layout.h"
 

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "attnprep/v1/transfer.pb.h"
-#include "kernels/pack_pages.h"
+#include "kernels/ops/pack_pages/op.h"
 #include "service/cache/cache.h"
 #include "service/sequences/sequence_table.h"
 

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/context.h"
+#include "kernels/common/context.h"
 #include "tests/model/toy_engine.h"
 #include "tests/service/fixture.h"
 

@@ -1,7 +1,7 @@
 // Lists of operations: their checks, their order, and launches that they share.
 #include <numeric>
 
-#include "kernels/op.h"
+#include "kernels/ops/all.h"
 #include "tests/ops/sandbox.h"
 
 namespace attnprep::tests {

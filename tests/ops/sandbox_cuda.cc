@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "absl/log/check.h"
-#include "kernels/op.h"
+#include "kernels/ops/all.h"
 #include "runtime/ops/dtype.h"
 #include "tests/ops/late_copy.h"
 #include "tests/ops/sandbox.h"

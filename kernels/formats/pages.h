@@ -1,0 +1,199 @@
+// Page layouts and block tables: all arithmetic from a row number to an address.
+#ifndef ATTNPREP_KERNELS_FORMATS_PAGES_H_
+#define ATTNPREP_KERNELS_FORMATS_PAGES_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/common/arguments.h"
+#include "kernels/common/context.h"
+#include "kernels/common/view_record.h"
+
+namespace attnprep::kernels {
+
+enum class PageFormat : uint8_t {
+  kKv584,
+  kKv656,
+  kBf16,
+  kFp8,
+  kIndexFp8,
+  kIndexMxfp4,
+  kState,
+  kOnlineState,
+};
+
+struct Kv584 {
+  static constexpr int kGroup = 64;
+  static constexpr int kQuantized = kKvWidth - kRopeWidth;  // The rest stays in 16 bits.
+  static constexpr int kValueBytes = kQuantized + 2 * kRopeWidth;
+  static constexpr int kScaleBytes = 8;  // Seven scales and a zero.
+};
+
+struct Kv656 {
+  static constexpr int kGroup = 128;
+  static constexpr int kScalesAt = kKvWidth;
+  static constexpr int kRopeAt = kScalesAt + 4 * (kKvWidth / kGroup);
+  static constexpr int kBytes = kRopeAt + 2 * kRopeWidth;
+};
+static_assert(Kv584::kValueBytes + Kv584::kScaleBytes == 584 && Kv656::kBytes == 656);
+
+inline constexpr int kMxGroup = 32;
+inline constexpr int kIndexScaleBytes = 4;
+
+// A row's bytes. A page holds all its rows' values, then all their separate scales.
+struct RowSize {
+  int values;
+  int scales;
+};
+
+constexpr RowSize SizeOfRow(PageFormat format, int width) {
+  switch (format) {
+    case PageFormat::kKv584:
+      return {Kv584::kValueBytes, Kv584::kScaleBytes};
+    case PageFormat::kKv656:
+      return {Kv656::kBytes, 0};
+    case PageFormat::kBf16:
+      return {2 * width, 0};
+    case PageFormat::kFp8:
+      return {width, 0};
+    case PageFormat::kIndexFp8:
+      return {width, kIndexScaleBytes};
+    case PageFormat::kIndexMxfp4:
+      return {width / 2, kIndexScaleBytes};
+    case PageFormat::kState:
+      return {4 * width, 0};
+    case PageFormat::kOnlineState:
+      return {3 * 4 * width, 0};
+  }
+  return {};
+}
+
+// How a row is encoded.
+struct Encoding {
+  PageFormat format = PageFormat::kKv584;
+  ScaleRule rule = ScaleRule::kPow2Amax;
+  bool hadamard = false;
+  bool round_once = false;  // Norms and rotations before it do not round to bf16.
+};
+
+// `values` is null for no row.
+struct RowAddress {
+  std::byte* values = nullptr;
+  std::byte* scales = nullptr;
+};
+
+struct Pages {
+  std::byte* base = nullptr;
+  uint32_t page_stride = 0;
+  Divisor page_rows;
+  int32_t slots = 0;  // The number of rows in all.
+  int32_t row_stride = 0;
+  int32_t width = 0;
+  RowSize row = {};
+  Encoding encoding;
+  ViewGuard guard;
+
+  ATTNPREP_HD bool Has(int64_t slot) const {
+    return static_cast<uint64_t>(slot) < static_cast<uint64_t>(slots);
+  }
+
+  ATTNPREP_HD RowAddress At(uint32_t slot) const {
+    std::byte* page = Advanced(base, page_rows.Quotient(slot), page_stride);
+    const uint32_t r = page_rows.Remainder(slot);
+    return {page + r * row_stride, page + (page_rows.value() * row_stride + r * row.scales)};
+  }
+
+  // What forbids writing. A kernel asks beside its first loads.
+  struct Bans {
+    bool aborted;
+    bool foreign;  // The step is not the engine's own.
+  };
+  ATTNPREP_HD Bans BansOf(const Context& context) const {
+    return {context.Aborted(), guard.Barred()};
+  }
+
+  // Where to write `slot`: nowhere for padding, a bad slot or a ban. Threads that share a row all
+  // ask, and one of them is the `reporter` of faults.
+  ATTNPREP_HD RowAddress ForWrite(int64_t slot, Bans bans, const Context& context,
+                                  bool reporter) const {
+    const bool writes = Has(slot) & !bans.aborted & !bans.foreign;
+    context.CountIf((slot >= slots) & reporter, Fault::kSlot);
+    context.CountIf(bans.foreign & Has(slot) & reporter, Fault::kStep);
+    const RowAddress row = At(writes ? slot : 0);
+    return {writes ? row.values : nullptr, row.scales};
+  }
+  ATTNPREP_HD RowAddress ForWrite(int64_t slot, const Context& context,
+                                  bool reporter = true) const {
+    return ForWrite(slot, BansOf(context), context, reporter);
+  }
+};
+
+// A lookup gives a slot, kNone, or a fault as a number below kNone.
+inline constexpr int32_t kNone = -1;
+ATTNPREP_HD constexpr int32_t Failed(Fault fault) { return -2 - static_cast<int>(fault); }
+ATTNPREP_HD void CountIfFailed(int32_t result, const Context& context, bool reporter = true) {
+  context.CountIf((result < kNone) & reporter, static_cast<Fault>(-2 - result));
+}
+
+struct BlockTable {
+  const int32_t* data = nullptr;
+  uint32_t stride = 0;
+  int32_t requests = 0;
+  uint32_t width = 0;
+  uint32_t column_mask = ~0u;  // Makes a ring of the table.
+  Divisor page_rows;
+  uint32_t pages = 0;             // Entries must be below this.
+  uint32_t page_stride_rows = 0;  // Between pages, in the slots' numbering.
+  // An entry covers 2^-shift of a row, as in a table of token slots for compressed rows.
+  uint32_t shift = 0;
+  Int64s slot_map;
+  int32_t mapped_slots = 0;  // The slot map's entries must be below this.
+
+  ATTNPREP_HD bool Has(int32_t request) const {
+    return static_cast<uint32_t>(request) < static_cast<uint32_t>(requests);
+  }
+  ATTNPREP_HD const int32_t* Row(int32_t request) const { return Advanced(data, request, stride); }
+  ATTNPREP_HD uint32_t Column(uint32_t i) const {
+    const uint32_t unshifted = page_rows.Quotient(i);
+    return (Min(unshifted, ~0u >> shift) << shift) & column_mask;
+  }
+
+  ATTNPREP_HD int32_t Slot(uint32_t page, uint32_t i) const {
+    return (page >> shift) * page_stride_rows + page_rows.Remainder(i);
+  }
+  ATTNPREP_HD int32_t Mapped(int32_t slot) const {
+    const int64_t mapped = slot_map[slot];
+    return mapped >= 0 && mapped < mapped_slots ? mapped : Failed(Fault::kSlot);
+  }
+
+  // The slot of row `i` of `request`, or a fault; kNone unless it is `wanted`, and then `i` is
+  // below 2^31. These are selects, so that the GPU can do other work while the entry loads.
+  ATTNPREP_HD int32_t Find(int32_t request, uint32_t i, bool wanted = true) const {
+    const bool listed = wanted & Has(request) & (Column(i) < width);
+    const uint32_t page = listed ? Row(request)[Column(i)] : pages;
+    const Fault fault = listed ? Fault::kPage : Has(request) ? Fault::kIndex : Fault::kRequest;
+    const int32_t slot = page < pages ? Slot(page, i) : wanted ? Failed(fault) : kNone;
+    return slot_map.data && slot >= 0 ? Mapped(slot) : slot;
+  }
+};
+
+// Positions are kept far enough below 2^31 that a window or group past one still fits.
+ATTNPREP_HD bool IsPosition(int64_t position) { return static_cast<uint64_t>(position) < 1u << 30; }
+
+// The last b with starts[b] <= i, or -1. `starts` ascends.
+ATTNPREP_HD int32_t FindSegment(const Int32s& starts, int32_t segments, int64_t i) {
+  int32_t low = -1;
+  for (int32_t high = segments; high - low > 1;) {
+    const int32_t middle = low + (high - low) / 2;
+    if (starts[middle] <= i) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+}  // namespace attnprep::kernels
+
+#endif  // ATTNPREP_KERNELS_FORMATS_PAGES_H_

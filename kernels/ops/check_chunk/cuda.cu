@@ -1,0 +1,10 @@
+#include "kernels/cuda/launch.cuh"
+#include "kernels/ops/check_chunk/op.h"
+
+namespace attnprep::kernels::cuda {
+
+int Launch(const CheckChunk& p, const Destination& to) {
+  return LaunchTasks(to, ItemsTask<CheckChunk>(p));
+}
+
+}  // namespace attnprep::kernels::cuda

@@ -1,0 +1,9 @@
+#include "kernels/ops/clear_indices/task.cuh"
+
+namespace attnprep::kernels::cuda {
+
+int Launch(const ClearIndices& p, const Destination& to) {
+  return LaunchTasks(to, ClearIndicesTask(p));
+}
+
+}  // namespace attnprep::kernels::cuda

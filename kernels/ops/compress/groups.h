@@ -1,0 +1,135 @@
+// The decisions that all compressors share, on both devices: which tokens emit a row, which are
+// saved, and where a group's earlier members are.
+#ifndef ATTNPREP_KERNELS_OPS_COMPRESS_GROUPS_H_
+#define ATTNPREP_KERNELS_OPS_COMPRESS_GROUPS_H_
+
+#include "kernels/formats/pages.h"
+#include "kernels/ops/compress/stamp.h"
+
+namespace attnprep::kernels {
+
+inline constexpr int kMaxRollbackTokens = 16;
+
+// A step's tokens, as one compressor groups them.
+struct Groups {
+  int32_t tokens;
+  int32_t ratio;  // 4 or 128.
+  bool overlap;   // A row also pools the group before its own.
+  int32_t rollback_tokens;
+  Divisor prefix_block;  // 1 for none.
+  Int64s positions;
+  Int32s requests;
+  Int64s slots;
+  Int64s state_slots;
+  Pages state;
+  BlockTable state_table;
+  uint64_t* stamps;  // One for each slot of `state`. Null where the service sees to the state.
+
+  struct Token {
+    int32_t t;
+    int32_t request;
+    int64_t position;
+  };
+
+  ATTNPREP_HD bool online() const { return state.encoding.format == PageFormat::kOnlineState; }
+  ATTNPREP_HD Token At(int32_t t) const { return {t, requests[t], positions[t]}; }
+  ATTNPREP_HD int32_t PlaceInGroup(const Token& token) const {
+    return token.position & (ratio - 1);
+  }
+
+  // Whether this step's input holds the token of the same request `distance` positions away.
+  ATTNPREP_HD bool InStep(const Token& token, int32_t distance) const {
+    const uint32_t t = token.t + distance;
+    const bool inside = t < static_cast<uint32_t>(tokens);
+    // Not a branch, so that it loads beside `token`.
+    const Token other = At(inside ? t : token.t);
+    return inside & (other.request == token.request) &
+           (other.position == token.position + distance);
+  }
+
+  ATTNPREP_HD bool Emits(const Token& token, int64_t slot) const {
+    return (slot >= 0) & IsPosition(token.position) & (PlaceInGroup(token) == ratio - 1);
+  }
+  ATTNPREP_HD bool Emits(const Token& token) const {
+    return Emits(token, slots.Or(token.t, kNone));
+  }
+
+  ATTNPREP_HD bool HasState(const Token& token, int64_t state_slot) const {
+    return (state_slot >= 0) & IsPosition(token.position) &
+           !(online() & (PlaceInGroup(token) == ratio - 1));
+  }
+
+  // Whether a later step, a rollback or a prefix hit can need the token's state.
+  ATTNPREP_HD bool Saves(const Token& token) const {
+    const int32_t to_group_end = ratio - 1 - PlaceInGroup(token);
+    const bool has_state = HasState(token, state_slots.Or(token.t, kNone));
+    const bool ends_block = overlap & (prefix_block.value() > 1) &
+                            (prefix_block.Remainder(token.position + to_group_end + 1) == 0);
+    // It is not needed once the last token that reads it is certain to be accepted. Padding may
+    // hold stale positions, so only a token with a state slot proves that.
+    const int32_t to_last_reader = online() ? 1 : to_group_end + (overlap ? ratio : 0);
+    const int32_t distance = to_last_reader + rollback_tokens;
+    const bool live = state_slots.Or(token.t + distance, kNone) >= 0;
+    return has_state & (ends_block | !(live & InStep(token, distance)));
+  }
+
+  ATTNPREP_HD bool HasBadPosition(const Token& token) const {
+    return !IsPosition(token.position) &&
+           (slots.Or(token.t, kNone) & state_slots.Or(token.t, kNone)) >= 0;
+  }
+
+  // The slot of the state saved for the token `back` positions earlier, or a fault. It is kNone
+  // before position 0, and unless it is `wanted`.
+  ATTNPREP_HD int32_t Saved(const Token& token, int32_t back, const Context& context,
+                            bool reporter = true, bool wanted = true) const {
+    const int64_t position = token.position - back;
+    const int32_t slot = state_table.Find(token.request, position, wanted & IsPosition(position));
+    CountIfFailed(slot, context, reporter);
+    return slot;
+  }
+  // Null for a negative slot.
+  ATTNPREP_HD const float* StateAt(int32_t slot) const {
+    const std::byte* row = state.At(slot < 0 ? 0 : slot).values;
+    return slot < 0 ? nullptr : reinterpret_cast<const float*>(row);
+  }
+
+  // Apart from Lacks, so that the GPU can load this beside the rows.
+  ATTNPREP_HD Stamped Inspect(int32_t slot) const {
+    if (!stamps || slot < 0) return {};
+    return {stamps[slot], Stamped::Head(state.At(slot).values)};
+  }
+  // Whether the state of `position` was wanted from `slot`, and is not there. Nothing that is
+  // pooled from it may then be written.
+  ATTNPREP_HD bool Lacks(int32_t slot, const Stamped& found, uint32_t position,
+                         const Context& context, bool reporter = true) const {
+    const bool stale = stamps && slot >= 0 && !found.Holds(position);
+    context.CountIf(stale & reporter, Fault::kState);
+    return stale | (slot < kNone);
+  }
+
+  // One thread calls this for each row that is saved, which is `good` unless it lacks something.
+  ATTNPREP_HD void Stamp(int32_t slot, uint32_t position, uint64_t head, bool good = true) const {
+    if (!stamps) return;
+    stamps[slot] = Stamped::Stamp(head, good ? Stamped::kSaved : Stamped::kVoid, position);
+  }
+  // And this for each token that may not be. Its slot can still hold the row of a rejected draft.
+  ATTNPREP_HD void StampIfSkipped(int32_t t, const Context& context) const {
+    if (!stamps) return;
+    const Token token = At(t);
+    const int64_t slot = state_slots.Or(t, kNone);
+    if (Saves(token) || !HasState(token, slot) || !state.Has(slot) || context.Aborted()) return;
+    Stamped found = Inspect(slot);
+    const uint64_t skipped = found.Skipping(token.position);
+    // A token that saves to the same slot wins.
+#ifdef __CUDA_ARCH__
+    atomicCAS(reinterpret_cast<unsigned long long*>(stamps + slot), found.stamp, skipped);
+#else
+    __atomic_compare_exchange_n(stamps + slot, &found.stamp, skipped, false, __ATOMIC_RELAXED,
+                                __ATOMIC_RELAXED);
+#endif
+  }
+};
+
+}  // namespace attnprep::kernels
+
+#endif  // ATTNPREP_KERNELS_OPS_COMPRESS_GROUPS_H_

@@ -1,0 +1,192 @@
+// Pooling a group's members, and finishing the row. Decode steps and prefills share this code, so
+// any chunking gives the same bits.
+#ifndef ATTNPREP_KERNELS_OPS_COMPRESS_POOLING_CUH_
+#define ATTNPREP_KERNELS_OPS_COMPRESS_POOLING_CUH_
+
+#include "kernels/cuda/placement.cuh"
+#include "kernels/cuda/warp_index_row.cuh"
+#include "kernels/ops/compress/groups.cuh"
+
+namespace attnprep::kernels::cuda {
+
+// A kv_score row that has no weight. Reading it in place of a missing member takes no branch.
+struct NoMember {
+  static constexpr int kScoresAt = 2 * kKvWidth;
+
+  constexpr NoMember() { std::fill_n(row + kScoresAt, kScoresAt, -INFINITY); }
+
+  alignas(16) float row[2 * kScoresAt] = {};
+};
+static const __device__ NoMember kNoMember;
+
+// `kToScore` is the distance from a value to its score.
+template <int kToScore>
+ATTNPREP_DEVICE const float* OrNoMember(const float* row) {
+  return row ? row : kNoMember.row + (NoMember::kScoresAt - kToScore);
+}
+
+// Two neighbouring channels.
+struct Pooling2 {
+  Pooling x;
+  Pooling y;
+
+  ATTNPREP_DEVICE static Pooling2 Empty() { return {Pooling::Empty(), Pooling::Empty()}; }
+
+  struct Member {
+    float2 value;
+    float2 score;
+    float2 ape;
+  };
+
+  template <int kMembers>
+  ATTNPREP_DEVICE void Add(const Member (&members)[kMembers]) {
+    Add<&float2::x>(x, members);
+    Add<&float2::y>(y, members);
+  }
+
+  // The values of member j start at `values(j)`, and its APE at `ape(j)`.
+  template <int kMembers, int kToScore, typename Values, typename Ape>
+  ATTNPREP_DEVICE void LoadAndAdd(Values values, Ape ape) {
+    Member members[kMembers];
+#pragma unroll
+    for (int j = kMembers - 1; j >= 0; --j) {  // The newest is the least likely to be in L2.
+      const float* from = values(j);
+      members[j] = {Read<float2>(from), Read<float2>(from + kToScore), Read<float2>(ape(j))};
+    }
+    Add(members);
+  }
+
+  ATTNPREP_DEVICE float2 Mean() const { return {x.Mean(), y.Mean()}; }
+
+  // `state` points at the first channel's place in a row of online state, or is null for none.
+  ATTNPREP_DEVICE static Pooling2 Load(const float* state) {
+    if (!state) return Empty();
+    const auto max = Read<float2>(state), sum = Read<float2>(state + kKvWidth),
+               total = Read<float2>(state + 2 * kKvWidth);
+    return {{max.x, sum.x, total.x}, {max.y, sum.y, total.y}};
+  }
+  ATTNPREP_DEVICE void Save(float* state) const {
+    Write(state, float2{x.max, y.max});
+    Write(state + kKvWidth, float2{x.sum, y.sum});
+    Write(state + 2 * kKvWidth, float2{x.total, y.total});
+  }
+
+ private:
+  template <float float2::* kChannel, int kMembers>
+  ATTNPREP_DEVICE static void Add(Pooling& channel, const Member (&members)[kMembers]) {
+    float scores[kMembers], values[kMembers];
+#pragma unroll
+    for (int j = 0; j < kMembers; ++j) {
+      scores[j] = members[j].score.*kChannel + members[j].ape.*kChannel;
+      values[j] = members[j].value.*kChannel;
+    }
+    channel.Add(scores, values);
+  }
+};
+
+ATTNPREP_DEVICE int64_t GroupStart(const Compress& p, const Token& token) {
+  return token.position - (p.groups.ratio - 1);
+}
+
+// Brings what an emitter reads into L2. One warp calls it.
+ATTNPREP_DEVICE void PrefetchForEmit(const Compress& p, const Token& token) {
+  PrefetchFloats(p.norm.weight, p.pages.width);
+  PrefetchAngles(p.rope, GroupStart(p, token));
+}
+
+// Normalizes, rotates and stores one part of a pooled KV row: 64 channels, two in each lane. That
+// is a group with one scale, or the rotary part. Made early, so that its loads overlap the pooling.
+class KvEmitter {
+ public:
+  static constexpr int kChannels = 2 * kWarpLanes;
+  static constexpr int kParts = kKvWidth / kChannels;
+  static_assert(kChannels == Kv584::kGroup && kChannels == kRopeWidth);
+
+  ATTNPREP_DEVICE KvEmitter(const Compress& p, const Placement& output, int part)
+      : p_(p), part_(part), weight_(p.norm.weight, column()), to_(output.to) {
+    if (rotary() && to_.values) {
+      cos_ = {p.rope.At(output.position), Lane()};
+      sin_ = {p.rope.At(output.position), kWarpLanes + Lane()};
+    }
+  }
+
+  ATTNPREP_DEVICE int column() const { return part_ * kChannels + 2 * Lane(); }
+
+  ATTNPREP_DEVICE static float SquaresOfPart(float2 pooled) {
+    return SumOver<kWarpLanes>(fmaf(pooled.y, pooled.y, pooled.x * pooled.x));
+  }
+
+  // `of_parts` is each part's SquaresOfPart, in shared memory and aligned to 16 bytes.
+  ATTNPREP_DEVICE void Emit(float2 pooled, const float* of_parts, const Context& context) const {
+    const auto sum = [](float4 x) { return (x.x + x.y) + (x.z + x.w); };
+    const auto* halves = reinterpret_cast<const float4*>(of_parts);
+    const float squares = sum(halves[0]) + sum(halves[1]);
+    if (!to_.values) return;
+    const float gain = InverseRms<kKvWidth>(squares, p_.norm.eps);
+    const float2 weight = weight_.Get(p_.norm.weight.bf16);
+    float a = pooled.x * gain * weight.x, b = pooled.y * gain * weight.y;
+    if (rotary()) Turn(a, b, cos_.Get(p_.rope.bf16), sin_.Get(p_.rope.bf16));
+    Store(PackPair<Half::kBf16>(a, b));
+    // What only the weights spoil is counted by each part that it is in.
+    const bool spoiled = __any_sync(kAllLanes, !(IsFinite(a) & IsFinite(b)));
+    context.CountIf(IsFinite(squares) ? spoiled & (Lane() == 0) : column() == 0, Fault::kNonFinite);
+  }
+
+ private:
+  ATTNPREP_DEVICE bool rotary() const { return part_ == kParts - 1; }
+
+  ATTNPREP_DEVICE void Store(uint32_t pair) const {
+    const Encoding& encoding = p_.pages.encoding;
+    const float2 x = UnpackPair<Half::kBf16>(pair);
+    const auto store_e4m3 = [&](float gain) {
+      Write<uint16_t>(to_.values + column(), PackE4m3(x.x * gain, x.y * gain));
+    };
+    if (encoding.format == PageFormat::kBf16) return Write(to_.values + 2 * column(), pair);
+    if (encoding.format == PageFormat::kFp8) return store_e4m3(p_.kv_gain);
+    const Scale scale = Scale::PowerOfTwoForE4m3(encoding.rule, MaxOverWarp(AmaxOfPair(pair)));
+    rotary() ? Write(to_.values + 2 * column() - Kv584::kQuantized, pair)
+             : store_e4m3(scale.Inverse());
+    if (Lane() == 0) Write<uint8_t>(to_.scales + part_, rotary() ? 0 : scale.Ue8m0());
+  }
+
+  const Compress& p_;
+  int part_;
+  Loaded2 weight_;
+  RowAddress to_;
+  Loaded1 cos_;
+  Loaded1 sin_;
+};
+
+// The blocks of a compressor, and of what is fused with it: a warp for each part of a KV row.
+inline constexpr int kCompressorThreads = KvEmitter::kParts * kWarpLanes;
+
+// The same as KvEmitter for a whole index row.
+class IndexEmitter {
+ public:
+  ATTNPREP_DEVICE IndexEmitter(const Compress& p, const Placement& output)
+      : p_(p),
+        weight_(p.norm.weight, Quad::Column()),
+        rotation_(Rotation::kLastAdjacent, p.rope),
+        to_(output.to) {
+    rotation_.Load(rotation_.AnglesAt(output.position));
+  }
+
+  ATTNPREP_DEVICE void Emit(const Quad& pooled, const Context& context) const {
+    const float squares = pooled.Squares();
+    const Quad unit = pooled.Times(InverseRms<kIndexWidth>(squares, p_.norm.eps));
+    const Quad weight = Quad::Of(weight_.Get(p_.norm.weight.bf16));
+    const Quad row = rotation_.Apply(Quad::Make([&](int i) { return unit.v[i] * weight.v[i]; }));
+    const bool finite = StoreIndex(row.Pack(), p_.pages.encoding, to_, to_.values).finite;
+    context.CountIf(!(IsFinite(squares) & finite) && to_.values && Lane() == 0, Fault::kNonFinite);
+  }
+
+ private:
+  const Compress& p_;
+  Loaded4 weight_;
+  QuadRotation rotation_;
+  RowAddress to_;
+};
+
+}  // namespace attnprep::kernels::cuda
+
+#endif  // ATTNPREP_KERNELS_OPS_COMPRESS_POOLING_CUH_

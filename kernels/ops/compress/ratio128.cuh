@@ -1,0 +1,339 @@
+// The compressor of ratio 128.
+//
+// A whole group is 512 KB, which one SM takes ten microseconds to read. So a cluster of eight teams
+// pools it, 64 channels each, and they exchange only their sums of squares. In the online form a
+// short run of members, as in decoding, takes one block instead.
+#ifndef ATTNPREP_KERNELS_OPS_COMPRESS_RATIO128_CUH_
+#define ATTNPREP_KERNELS_OPS_COMPRESS_RATIO128_CUH_
+
+#include "kernels/cuda/cluster.cuh"
+#include "kernels/ops/compress/pooling.cuh"
+
+namespace attnprep::kernels::cuda {
+
+// A team is usually a block. But the GPU deals clusters of eight blocks unevenly, so for many
+// groups a block has four teams and an SM to itself. That is not for the online form.
+template <bool kFew, int kBlockTeams = 1>
+struct Compress128Task : Task<Compress> {
+  // With 48, as many clusters of eight fit the GPU at once as 8,192 tokens need.
+  static constexpr int kRegisters = kFew || kBlockTeams > 1 ? 64 : 48;
+  static constexpr int kThreads = kBlockTeams * kCompressorThreads;
+  static constexpr int kWarps = kCompressorThreads / kWarpLanes;  // Of a team.
+  static constexpr int kClusterBlocks = kClusterTeams / kBlockTeams;
+  static constexpr int kRatio = 128;
+  static constexpr int kBatch = 4;
+  static constexpr int kWarpMembers = kRatio / kWarps;
+  static constexpr int kRowBytes = 2 * kKvWidth * sizeof(float);  // Of kv_score.
+  // Up to this many members are added one by one, so drafts give the same bits as single steps.
+  static constexpr int kShortRun = kWarpLanes;
+  static_assert(kShortRun > kMaxRollbackTokens);
+  static_assert(kClusterTeams == KvEmitter::kParts);
+  // About one block on each SM: enough if every sequence of a decode batch ends a group at once.
+  static constexpr int kDecodeClusters = 15;
+
+  int32_t clusters = 0;
+  Workers short_runs;
+  RowSaver saver;
+
+  static bool Takes(const Params& p) { return p.groups.ratio == kRatio; }
+
+  Compress128Task() = default;
+  explicit Compress128Task(const Params& params) : Task{.p = params} {
+    const Groups& groups = p.groups;
+    if (groups.online()) {
+      short_runs = Workers::InTurns(groups.tokens);
+    } else {
+      saver = RowSaver(groups);
+    }
+    if (!groups.online() || groups.tokens > kShortRun) {
+      // Cluster c looks at the tokens c, c + clusters, and so on. An odd number spreads the ends of
+      // groups evenly, both in a prefill and in a decode batch, where they can be adjacent.
+      const int32_t at_least = std::min(groups.tokens, groups.online() ? 3 : kDecodeClusters);
+      clusters = std::max<int32_t>(at_least, CeilDiv(groups.tokens, kRatio)) | 1;
+      cluster = kClusterBlocks;
+    }
+    blocks = clusters * kClusterBlocks;
+    if (kBlockTeams == 1) blocks += short_runs.count() + BlocksOfWarps(saver.warps(), kThreads);
+    prefetch_warps = PrefetchWarps(groups.tokens);
+  }
+
+  ATTNPREP_HD void Describe(Form& form) {
+    DescribeGroups(p.groups, kRatio, false, form);
+    form.Encodes(p.pages.encoding, PageFormat::kKv584);
+    form.Fp32(p.rope);
+    if (kBlockTeams > 1) form.Is(p.groups.state.encoding.format, PageFormat::kState);
+    if (!kFew) return;
+    short_runs.OneTokenEach(form);
+    saver.OneTokenEach(form);
+  }
+
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    const Token token = TokenToPrefetch(p.groups, t);
+    if (!IsPosition(token.position)) return;
+    if (EndsGroup(token)) PrefetchForEmit(p, token);
+    if (p.groups.online()) {
+      PrefetchLines(Ape(p.groups.PlaceInGroup(token)), kKvWidth * sizeof(float));
+      if (p.groups.PlaceInGroup(token) > 0) PrefetchSaved(p.groups, token, 1);
+    } else if (EndsGroup(token)) {
+      PrefetchBulk(Ape(Lane() * 4), 4 * kKvWidth * sizeof(float));
+      PrefetchSaved(p.groups, token, kRatio - 1);
+    }
+  }
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    if (kBlockTeams > 1)
+      return RunTeamAndSave(context, block * kBlockTeams + UniformWarp() / kWarps);
+    if (block < clusters * kClusterBlocks) return RunTeam(context, block);
+    block -= clusters * kClusterBlocks;
+    if (!p.groups.online()) return saver.Run(p, context, GridWarp(block));
+    const auto wanted = [&](int32_t t) {
+      if (Warp() == 0) p.groups.StampIfSkipped(t, context);
+      const Token token = p.groups.At(t);
+      return p.groups.HasBadPosition(token) || HasWork(token);
+    };
+    short_runs.ForEach(block, wanted, [&](int32_t t) { PoolShort(t, context); });
+  }
+
+ private:
+  using Exchange = ClusterExchange<kBlockTeams>;
+
+  ATTNPREP_DEVICE const float* Ape(int member) const { return p.ape + member * kKvWidth; }
+  ATTNPREP_DEVICE bool HasWork(const Token& token) const {
+    return p.groups.Emits(token) | p.groups.Saves(token);
+  }
+  ATTNPREP_DEVICE bool IsLong(const Token& token) const {
+    return p.groups.InStep(token, -kShortRun) & (p.groups.PlaceInGroup(token) >= kShortRun);
+  }
+  ATTNPREP_DEVICE bool EndsGroup(const Token& token) const {
+    return p.groups.PlaceInGroup(token) == kRatio - 1;
+  }
+
+  // The online state before the token's last `fresh` members.
+  struct Earlier {
+    int32_t slot;
+    Stamped found;
+    Pooling2 pool;
+  };
+  ATTNPREP_DEVICE Earlier EarlierOf(const Token& token, int fresh, int column,
+                                    const Context& context) const {
+    const int32_t slot =
+        p.groups.Saved(token, fresh, context, column == 0, fresh <= p.groups.PlaceInGroup(token));
+    const float* state = p.groups.StateAt(slot);
+    return {slot, p.groups.Inspect(slot), Pooling2::Load(state ? state + column : nullptr)};
+  }
+  ATTNPREP_DEVICE bool Lacks(const Earlier& earlier, const Token& token, int fresh, int column,
+                             const Context& context) const {
+    return p.groups.Lacks(earlier.slot, earlier.found, token.position - fresh, context,
+                          column == 0);
+  }
+
+  // Where the online state after a token goes.
+  struct StateRow {
+    float* row;  // Null for nowhere.
+    int32_t slot;
+  };
+  ATTNPREP_DEVICE StateRow StateOf(const Token& token, const Context& context,
+                                   bool reporter) const {
+    const int64_t slot = p.groups.state_slots.Or(token.t, kNone);
+    return {reinterpret_cast<float*>(p.groups.state.ForWrite(slot, context, reporter).values),
+            static_cast<int32_t>(slot)};
+  }
+  ATTNPREP_DEVICE void Save(const Pooling2& pool, const Token& token, const StateRow& to,
+                            int column, bool whole) const {
+    if (!to.row) return;
+    pool.Save(to.row + column);
+    if (column == 0)
+      p.groups.Stamp(to.slot, token.position, Stamped::Head(pool.x.max, pool.y.max), whole);
+  }
+
+  ATTNPREP_DEVICE Placement OutputOf(const Token& token, const Context& context,
+                                     bool reporter) const {
+    const int64_t slot = EndsGroup(token) ? p.groups.slots.Or(token.t, kNone) : kNone;
+    return Placement::Of(p, GroupStart(p, token), slot, p.pages.BansOf(context), context, reporter);
+  }
+
+  ATTNPREP_DEVICE void PoolShort(int32_t t, const Context& context) const {
+    const int column = 2 * threadIdx.x;
+    const auto input = [&](int back) {
+      const float* row = p.kv_score.At<float>(t - back) + column;
+      return Pooling2::Member{Read<float2>(row), Read<float2>(row + kKvWidth)};
+    };
+    const Pooling2::Member own = input(0);
+    const Token token = p.groups.At(t);
+    const int place = p.groups.PlaceInGroup(token);
+    const uint32_t missing =
+        __ballot_sync(kAllLanes, !p.groups.InStep(token, -Lane()) | (Lane() > place));
+    if (IsLong(token) | !HasWork(token)) {
+      if (column != 0) return;
+      context.CountIf(p.groups.HasBadPosition(token), Fault::kPosition);
+      p.groups.StampIfSkipped(t, context);
+      return;
+    }
+    const int fresh = missing ? __ffs(missing) - 1 : kShortRun;
+    const auto ape = [&](int back) { return Read<float2>(Ape(place - back) + column); };
+    const float2 own_ape = ape(0);
+    const Earlier earlier = EarlierOf(token, fresh, column, context);
+    Pooling2 pool = earlier.pool;
+    const StateRow state = EndsGroup(token) ? StateRow{} : StateOf(token, context, column == 0);
+#pragma unroll 4
+    for (int back = fresh - 1; back > 0; --back) {
+      const Pooling2::Member member = input(back);
+      pool.Add<1>({{member.value, member.score, ape(back)}});
+    }
+    pool.Add<1>({{own.value, own.score, own_ape}});
+    const bool whole = !Lacks(earlier, token, fresh, column, context);
+    Save(pool, token, state, column, whole);
+    if (!EndsGroup(token)) return;
+
+    __shared__ alignas(16) float squares[kWarps];
+    const KvEmitter emitter(p, OutputOf(token, context, column == 0), UniformWarp());
+    const float of_part = KvEmitter::SquaresOfPart(pool.Mean());
+    __syncthreads();  // Those of the row before have been read.
+    if (Lane() == 0) squares[Warp()] = of_part;
+    __syncthreads();
+    if (whole) emitter.Emit(pool.Mean(), squares, context);
+  }
+
+  // No SM is left for savers' blocks, so the other warps save while a team's first finishes its
+  // row.
+  ATTNPREP_DEVICE void RunTeamAndSave(const Context& context, int32_t team) const {
+    RunTeam(context, team);
+    const int32_t helper = UniformWarp() % kWarps - 1, teams = clusters * kClusterTeams;
+    if (helper < 0) return;
+    for (int32_t warp = team + helper * teams; warp < saver.warps(); warp += (kWarps - 1) * teams)
+      saver.Run(p, context, warp);
+  }
+
+  // This team's share of what finding and pooling the groups reads besides the rows.
+  ATTNPREP_DEVICE void PrefetchShare(int32_t team, int warp) const {
+    if (warp == 0) PrefetchRun(team, p.groups);
+    if (warp == 1 && team < kRatio) PrefetchLines(Ape(team), kKvWidth * sizeof(float));
+  }
+
+  // Each token is judged by one team alone. Were a client to change it meanwhile, teams that each
+  // judged it could disagree on the number of rounds. Each warp then pools 16 members of a chosen
+  // token's group, and the first merges their results.
+  ATTNPREP_DEVICE void RunTeam(const Context& context, uint32_t team) const {
+    __shared__ Pooling2 of_team[kBlockTeams][kWarps][kWarpLanes];
+    auto& of_warp = of_team[team % kBlockTeams];
+    const Groups& groups = p.groups;
+    const int32_t cluster_number = team / kClusterTeams, rank = team % kClusterTeams;
+    const int32_t warp = kBlockTeams > 1 ? UniformWarp() % kWarps : UniformWarp();
+    const int32_t judged = Min(TokenOf(cluster_number, rank, Lane()), groups.tokens - 1);
+    // These load while the cluster's blocks meet.
+    const Token candidate = warp == 0 ? groups.At(judged) : Token{};
+    const int64_t slot = warp == 0 ? groups.slots.Or(judged, kNone) : kNone;
+    if (groups.tokens > kFewTokens) PrefetchShare(team, warp);
+    Exchange exchange;
+
+    if (warp == 0) {
+      const bool wanted =
+          groups.online() ? IsLong(candidate) && HasWork(candidate) : groups.Emits(candidate, slot);
+      exchange.Give(rank, __ballot_sync(kAllLanes, wanted && TokenOf(cluster_number, rank, Lane()) <
+                                                                 groups.tokens));
+    } else if (warp == 1 && groups.tokens > kDecodeTokens) {
+      // A prefill reads every row, so some can arrive while the groups are being found. More would
+      // delay the finding.
+      constexpr int kEarlyRows = 4;
+      const int32_t row = team * kWarpMembers + Lane();
+      if (Lane() < kEarlyRows && row < groups.tokens) PrefetchBulk(p.kv_score.At(row), kRowBytes);
+    }
+
+    const uint32_t verdicts = exchange.Get()[Lane() % kClusterTeams];
+    uint32_t judges = __ballot_sync(kAllLanes, verdicts != 0 && Lane() < kClusterTeams);
+    for (bool first = true; judges != 0; judges &= judges - 1) {
+      const int judge = __ffs(judges) - 1;
+      for (uint32_t lanes = __shfl_sync(kAllLanes, verdicts, judge); lanes != 0;
+           lanes &= lanes - 1) {
+        if (!first) __syncthreads();  // The last group's results have been read.
+        first = false;
+        const int32_t t = TokenOf(cluster_number, judge, __ffs(lanes) - 1);
+        const Token token = groups.At(t);
+        const bool reporter = rank == 0 && Lane() < kWarpMembers;
+        const Compress::Member member = MemberOf(token, warp, context, reporter);
+        // Many groups have few saved members, and no registers to spare.
+        Stamped found = kFew ? groups.Inspect(member.slot) : Stamped{};
+        of_warp[warp][Lane()] = Pool(token, member.row, rank, warp);
+        if (!kFew) found = groups.Inspect(member.slot);
+        const bool lacks = groups.Lacks(
+            member.slot, found, GroupStart(p, token) + MemberNumber(warp), context, reporter);
+        const int members =
+            __syncthreads_count(member.row && !lacks && Lane() < kWarpMembers) / kBlockTeams;
+        if (warp == 0) Finish(token, rank, members, of_warp, exchange, context);
+      }
+    }
+  }
+
+  // The token that a lane of the team with rank `judge` looks at.
+  ATTNPREP_DEVICE int32_t TokenOf(int32_t cluster_number, int judge, int lane) const {
+    return cluster_number + (lane * kClusterTeams + judge) * clusters;
+  }
+
+  ATTNPREP_DEVICE static int MemberNumber(int warp) {
+    return warp * kWarpMembers + Lane() % kWarpMembers;
+  }
+
+  // Lane j finds the warp's member j. The online form has only those in this step.
+  ATTNPREP_DEVICE Compress::Member MemberOf(const Token& token, int warp, const Context& context,
+                                            bool reporter) const {
+    const int member = MemberNumber(warp);
+    if (!p.groups.online()) return p.MemberOf(token, kRatio - 1 - member, context, reporter);
+    const int back = p.groups.PlaceInGroup(token) - member;
+    const bool in_step = back >= 0 && p.groups.InStep(token, -back);
+    return {in_step ? p.kv_score.At<float>(token.t - back) : nullptr, kNone};
+  }
+
+  ATTNPREP_DEVICE Pooling2 Pool(const Token& token, const float* row, int rank, int warp) const {
+    const int origin = rank * KvEmitter::kChannels, column = origin + 2 * Lane();
+    row = OrNoMember<kKvWidth>(row);
+    // A few groups are bound by latency, and many would only queue behind their own prefetches.
+    if (Lane() % kWarpMembers >= 2 * kBatch && p.groups.tokens <= kDecodeTokens) {
+      const int line = origin + Lane() / kWarpMembers * kWarpLanes;
+      Prefetch(row + line);
+      Prefetch(row + line + kKvWidth);
+      Prefetch(Ape(MemberNumber(warp)) + line);
+    }
+    if (warp == 0) PrefetchForEmit(p, token);
+    Pooling2 pool = Pooling2::Empty();
+#pragma unroll(kFew ? kWarpMembers / kBatch : 1)
+    for (int lane = 0; lane < kWarpMembers; lane += kBatch) {
+      pool.LoadAndAdd<kBatch, kKvWidth>(
+          [&](int j) { return FromLane(row, lane + j) + column; },
+          [&](int j) { return Ape(warp * kWarpMembers + lane) + column + j * kKvWidth; });
+    }
+    return pool;
+  }
+
+  // `members` is how many the warps have pooled.
+  ATTNPREP_DEVICE void Finish(const Token& token, int rank, int members,
+                              const Pooling2 (&of_warp)[kWarps][kWarpLanes], Exchange& exchange,
+                              const Context& context) const {
+    const bool online = p.groups.online();
+    const KvEmitter emitter(p, OutputOf(token, context, rank == 0 && Lane() == 0), rank);
+    const int column = emitter.column();
+    Pooling2 all = Pooling2::Empty();
+    bool whole = members == kRatio;
+    if (online) {
+      const Earlier earlier = EarlierOf(token, members, column, context);
+      all = earlier.pool;
+      whole = !Lacks(earlier, token, members, column, context);
+    }
+    Pooling xs[kWarps], ys[kWarps];
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      xs[i] = of_warp[i][Lane()].x;
+      ys[i] = of_warp[i][Lane()].y;
+    }
+    all.x.Merge(xs);
+    all.y.Merge(ys);
+    exchange.Give(rank, Bits(KvEmitter::SquaresOfPart(all.Mean())));
+    const auto* squares = reinterpret_cast<const float*>(exchange.Get());
+    if (whole) emitter.Emit(all.Mean(), squares, context);
+    if (!online || EndsGroup(token)) return;
+    Save(all, token, StateOf(token, context, column == 0), column, whole);
+  }
+};
+
+}  // namespace attnprep::kernels::cuda
+
+#endif  // ATTNPREP_KERNELS_OPS_COMPRESS_RATIO128_CUH_

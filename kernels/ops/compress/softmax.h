@@ -1,0 +1,82 @@
+// The running softmax of one channel.
+#ifndef ATTNPREP_KERNELS_OPS_COMPRESS_SOFTMAX_H_
+#define ATTNPREP_KERNELS_OPS_COMPRESS_SOFTMAX_H_
+
+#include <cfloat>
+#include <numbers>
+
+#include "kernels/common/arguments.h"
+
+namespace attnprep::kernels {
+
+// One channel's softmax-weighted mean over the members so far. The online state holds `max`, `sum`
+// and `total` of all channels, one array after the other.
+struct Pooling {
+  float max;
+  float sum;    // Of exp(score - max).
+  float total;  // Of exp(score - max) * value.
+
+  // Not -inf, so that a member with that score gets weight 0 and not NaN.
+  ATTNPREP_HD static Pooling Empty() { return {-FLT_MAX, 0, 0}; }
+
+  // `state` points at the channel's place in a row of online state.
+  ATTNPREP_HD static Pooling Load(const float* state) {
+    return {state[0], state[kKvWidth], state[2 * kKvWidth]};
+  }
+  ATTNPREP_HD void Save(float* state) const {
+    state[0] = max;
+    state[kKvWidth] = sum;
+    state[2 * kKvWidth] = total;
+  }
+
+  ATTNPREP_HD static float Exp(float x) {
+#ifdef __CUDA_ARCH__
+    // A weight below 2^-126 may as well be 0, which saves __expf's three instructions for it.
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * std::numbers::log2e_v<float>));
+    return x;
+#else
+    return expf(x);
+#endif
+  }
+
+  ATTNPREP_HD void Raise(float new_max) {
+    const float shrink = Exp(max - new_max);
+    *this = {new_max, sum * shrink, total * shrink};
+  }
+
+  template <int kMembers>
+  ATTNPREP_HD void Add(const float (&scores)[kMembers], const float (&values)[kMembers]) {
+    float new_max = max;
+    for (float score : scores) new_max = fmaxf(new_max, score);
+    Raise(new_max);
+    for (int j = 0; j < kMembers; ++j) {
+      const float weight = Exp(scores[j] - max);
+      sum += weight;
+      total = fmaf(weight, values[j], total);
+    }
+  }
+
+  template <int kParts>
+  ATTNPREP_HD void Merge(const Pooling (&parts)[kParts]) {
+    float new_max = max;
+    for (const Pooling& part : parts) new_max = fmaxf(new_max, part.max);
+    Raise(new_max);
+    for (const Pooling& part : parts) {
+      const float shrink = Exp(part.max - max);
+      sum = fmaf(shrink, part.sum, sum);
+      total = fmaf(shrink, part.total, total);
+    }
+  }
+
+  ATTNPREP_HD float Mean() const {
+#ifdef __CUDA_ARCH__
+    return __fdividef(total, sum);  // Within two units in the last place, as `sum` is 1 to 128.
+#else
+    return total / sum;
+#endif
+  }
+};
+
+}  // namespace attnprep::kernels
+
+#endif  // ATTNPREP_KERNELS_OPS_COMPRESS_SOFTMAX_H_

@@ -1,0 +1,94 @@
+// Ends a managed cache's step, and records whether it may be committed: only if every view got a
+// row for each token, with the scale that it holds.
+#ifndef ATTNPREP_KERNELS_OPS_END_STEP_OP_H_
+#define ATTNPREP_KERNELS_OPS_END_STEP_OP_H_
+
+#include "kernels/ops/begin_step/buffers.h"
+
+namespace attnprep::kernels {
+
+struct EndStep : StepBuffers {
+  bool own_kernels;
+
+  // `any(b)` waits for the whole team, and returns whether any of it gave true.
+  template <typename Any>
+  ATTNPREP_HD void Run(const Context& context, Team team, Any any) const {
+    if (any(progress().engine != engine)) return;
+    bool stored = false, faulty = false;
+    for (uint32_t v = team.thread; v < shape.views; v += team.threads) {
+      stored |= records[v].tokens != 0;
+      faulty |= Judge(v) != StepOutcome::kDone;
+    }
+    stored = any(stored);
+    faulty = any(faulty);
+    const bool aborted = any(context.Aborted());
+    StepOutcome outcome = {progress().ended + 1, 0, StepOutcome::kDone};
+    if (aborted) {
+      outcome.kind = StepOutcome::kAborted;
+    } else if (progress().contested) {
+      outcome.kind = StepOutcome::kContested;
+    } else if (faulty && !stored) {
+      outcome.kind = StepOutcome::kCleared;
+      context.CountIf(team.thread == 0, Fault::kStep);
+      for (uint32_t v = 0; v < shape.views; ++v) ClearRows(View(v), team);
+    } else if (faulty) {
+      uint32_t v = 0;
+      while (v + 1 < shape.views && Judge(v) == StepOutcome::kDone) ++v;
+      outcome.view = v;
+      outcome.kind = Judge(v);
+    }
+    any(false);
+    Admit(0, team);
+    if (team.thread != 0) return;
+    progress().ended = outcome.step;
+    progress().outcomes[outcome.step % kStepSlots] = outcome;
+  }
+
+ private:
+  // State is saved by the operation that stores its compressor's rows.
+  ATTNPREP_HD StepOutcome::Kind Judge(uint32_t v) const {
+    const ViewRecord record = records[v];
+    const uint32_t pool = View(v).pool;
+    const bool checked = !own_kernels && pool < shape.pools && !shape.pool[pool].state;
+    if (record.rescaled) return StepOutcome::kRescaled;
+    return checked && record.tokens < progress().tokens ? StepOutcome::kSkipped
+                                                        : StepOutcome::kDone;
+  }
+
+  // The rows that the step's tokens complete still hold what the pages' last owner left.
+  ATTNPREP_HD void ClearRows(const StepView& view, Team team) const {
+    if (view.pool >= shape.pools || view.ratio == 0 ||
+        (view.row_stride | view.value_bytes) % sizeof(PageVector) != 0) {
+      return;
+    }
+    const uint32_t shift = shape.pool[view.pool].page_shift;
+    const uint64_t rows = (1U << shift) / view.ratio;
+    const uint32_t tokens = Min(progress().tokens, shape.tokens);
+    for (uint32_t t = team.thread; t < tokens; t += team.threads) {
+      const int64_t slot = At<const int64_t>(layout.slots[view.pool])[t];
+      const uint32_t place = slot & ((1U << shift) - 1);
+      std::byte* page = slot >= 0 && slot <= INT32_MAX ? Page(view, slot >> shift) : nullptr;
+      const uint64_t r = place / view.ratio, values = r * view.row_stride;
+      const uint64_t scales = rows * view.row_stride + r * view.scale_bytes;
+      if (!page || (place + 1) % view.ratio != 0 || values + view.value_bytes > view.page_bytes ||
+          scales + view.scale_bytes > view.page_bytes) {
+        continue;
+      }
+      for (uint32_t i = 0; i < view.value_bytes / sizeof(PageVector); ++i) {
+        reinterpret_cast<PageVector*>(page + values)[i] = {};
+      }
+      for (uint32_t i = 0; i < view.scale_bytes; ++i) page[scales + i] = {};
+    }
+  }
+};
+
+namespace cpu {
+void Run(const EndStep& p, const Context& context);
+}
+namespace cuda {
+int Launch(const EndStep& p, const Destination& to);
+}
+
+}  // namespace attnprep::kernels
+
+#endif  // ATTNPREP_KERNELS_OPS_END_STEP_OP_H_

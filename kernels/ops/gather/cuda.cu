@@ -1,0 +1,215 @@
+#include "kernels/cuda/prefetch.cuh"
+#include "kernels/cuda/row.cuh"
+#include "kernels/cuda/specialized.cuh"
+#include "kernels/ops/gather/op.h"
+
+namespace attnprep::kernels::cuda {
+namespace {
+
+// A gather's warp takes kTile output rows. Its lanes first find one row's slot each.
+template <typename P, int kTile>
+struct GatherTask : Task<P> {
+  static constexpr int32_t kPrefetchWarps = 16;
+
+  explicit GatherTask(const P& params)
+      : Task<P>{.blocks = BlocksOfWarps(CeilDiv(params.source.rows, kTile)),
+                .prefetch_warps = PrefetchWarps(kPrefetchWarps),
+                .p = params} {}
+
+  ATTNPREP_HD void DescribeSource(RowSource::Kind kind, Form& form) {
+    RowSource& source = this->p.source;
+    form.Is(source.kind, kind);
+    form.Dense(source.starts, source.seq_lens, source.gather_lens, source.first_rows,
+               source.requests);
+    form.Direct(source.table);
+  }
+
+  // The requests' lengths, and the start of each one's row if they are the table's first.
+  ATTNPREP_DEVICE void PrefetchFor(int32_t b) const {
+    constexpr uint32_t kEntries = 1024;
+    const RowSource& source = this->p.source;
+    if (b < source.table.requests)
+      PrefetchLines(source.table.Row(b), Min(source.table.width, kEntries) * sizeof(int32_t));
+    if (b == kPrefetchWarps - 1)
+      PrefetchVectors(source.seq_lens, source.gather_lens, source.first_rows, source.requests);
+  }
+
+  struct Found {
+    int32_t row;
+    bool written;
+    RowAddress from;  // Null for zeros.
+  };
+
+  // This lane's row. Lanes that are kTile apart have the same one.
+  ATTNPREP_DEVICE Found Find(const Context& context, uint32_t block) const {
+    const RowSource& source = this->p.source;
+    const int32_t row = GridWarp(block) * kTile + Lane() % kTile;
+    const int32_t slot = row < source.rows
+                             ? source.SlotOf(row, this->p.pages, context, Lane() < kTile)
+                             : RowSource::kUntouched;
+    return {row, slot != RowSource::kUntouched, slot < 0 ? RowAddress{} : this->p.pages.At(slot)};
+  }
+
+  ATTNPREP_DEVICE void CheckRequests(const Context& context, uint32_t block) const {
+    for (int64_t b = int64_t{block} * kBlockThreads + threadIdx.x; b < this->p.source.batch;
+         b += int64_t{this->blocks} * kBlockThreads) {
+      this->p.source.CheckRequest(b, context);
+    }
+  }
+};
+
+// A lane's share of a KV row as it lies in its page: its two chunks, and one of the 64 values that
+// V3.2 appends.
+template <PageFormat kFormat>
+struct EncodedRow {
+  static constexpr int kChunks = kFormat == PageFormat::kKv584 ? 2 : 3;
+
+  uint4 chunks[kChunks] = {};
+  uint32_t scales[2] = {};
+
+  ATTNPREP_DEVICE static int Column(int k) {
+    return k < 2 ? KvRow::Column(k) : kKvWidth + Lane() * kChunk;
+  }
+  ATTNPREP_DEVICE static bool IsFp8(int k) {
+    if (kFormat == PageFormat::kKv584) return k == 0 || !KvRow::InTail();
+    return kFormat == PageFormat::kKv656 ? k < 2 : kFormat == PageFormat::kFp8;
+  }
+
+  ATTNPREP_DEVICE void Load(RowAddress from, int width) {
+    // Where column 0 would be if all values had 16 bits.
+    constexpr int kWideOrigin = kFormat == PageFormat::kKv584   ? -Kv584::kQuantized
+                                : kFormat == PageFormat::kKv656 ? Kv656::kRopeAt - 2 * kKvWidth
+                                                                : 0;
+#pragma unroll
+    for (int k = 0; k < kChunks; ++k) {
+      const int column = Column(k);
+      if (k == 2 && column >= width) continue;
+      if (!IsFp8(k)) {
+        chunks[k] = Read<uint4>(from.values + kWideOrigin + 2 * column);
+        continue;
+      }
+      const auto bytes = Read<uint2>(from.values + column);
+      chunks[k] = {bytes.x, bytes.y};
+      if (kFormat == PageFormat::kKv584)
+        scales[k % 2] = Read<uint8_t>(from.scales + column / Kv584::kGroup);
+      if (kFormat == PageFormat::kKv656) {
+        scales[k % 2] = Read<uint32_t>(from.values + Kv656::kScalesAt + column / Kv656::kGroup * 4);
+      }
+    }
+  }
+
+  ATTNPREP_DEVICE void Decode(float kv_scale, int width, std::byte* to) const {
+#pragma unroll
+    for (int k = 0; k < kChunks; ++k) {
+      if (k == 2 && Column(k) >= width) continue;
+      const float scale = kFormat == PageFormat::kKv584   ? FromUe8m0(scales[k % 2])
+                          : kFormat == PageFormat::kKv656 ? __uint_as_float(scales[k % 2])
+                                                          : kv_scale;
+      const uint4 decoded = Chunk::FromE4m3({chunks[k].x, chunks[k].y}).Times(scale).Pack();
+      Write(to + 2 * Column(k), IsFp8(k) ? decoded : chunks[k]);
+    }
+  }
+};
+
+template <PageFormat kFormat, int kInFlight>
+struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
+  using GatherTask<GatherKv, kInFlight>::GatherTask;
+
+  ATTNPREP_HD void Describe(Form& form) {
+    this->DescribeSource(
+        kFormat == PageFormat::kKv584 ? RowSource::Kind::kPadded : RowSource::Kind::kPacked, form);
+  }
+
+  template <typename T>
+  ATTNPREP_DEVICE static T* OfRow(T* pointer, int i) {
+    return kInFlight > 1 ? FromLane(pointer, i) : pointer;
+  }
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    const GatherKv& p = this->p;
+    const auto found = this->Find(context, block);
+    EncodedRow<kFormat> rows[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const RowAddress from = {OfRow(found.from.values, i), OfRow(found.from.scales, i)};
+      if (from.values) rows[i].Load(from, p.pages.width);
+    }
+    std::byte* mine = found.written ? p.source.Place(p.out, found.row) : nullptr;
+    const float kv_scale = kFormat == PageFormat::kFp8 ? p.Scale() : 1;
+    this->CheckRequests(context, block);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (std::byte* to = OfRow(mine, i)) rows[i].Decode(kv_scale, p.pages.width, to);
+    }
+  }
+};
+
+// One lane takes a row's scales, and kRowLanes lanes its values, in kLoads rounds.
+template <int kRowLanes, int kLoads>
+struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / kRowLanes> {
+  using GatherTask<GatherIndexKeys, kLoads * kWarpLanes / kRowLanes>::GatherTask;
+
+  ATTNPREP_HD void Describe(Form& form) { this->DescribeSource(RowSource::Kind::kPacked, form); }
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    constexpr int kTile = kLoads * kWarpLanes / kRowLanes;
+    const GatherIndexKeys& p = this->p;
+    const int at = 16 * (Lane() % kRowLanes);
+    const auto finder = [](int i) { return (i * kWarpLanes + Lane()) / kRowLanes; };
+    const auto found = this->Find(context, block);
+    const uint32_t scales = found.from.values ? Read<uint32_t>(found.from.scales) : 0;
+    uint4 values[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const std::byte* from = FromLane(found.from.values, finder(i));
+      values[i] = from ? Read<uint4>(from + at) : uint4{};
+    }
+    const uint32_t written = __ballot_sync(kAllLanes, found.written);
+    this->CheckRequests(context, block);
+    if (found.written && Lane() < kTile) Write(p.scales_out.At(found.row), scales);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (written >> finder(i) & 1)
+        Write(p.values_out.At(found.row - Lane() % kTile + finder(i)) + at, values[i]);
+    }
+  }
+};
+
+// Up to this many warps are on the GPU at once.
+constexpr int32_t kFewWarps = 2048;
+
+template <PageFormat kFormat>
+cudaError_t LaunchKv(const GatherKv& p, const Destination& to) {
+  return p.source.rows <= kFewWarps ? LaunchUsualOrNot(to, GatherKvTask<kFormat, 1>(p))
+                                    : LaunchUsualOrNot(to, GatherKvTask<kFormat, 4>(p));
+}
+
+template <int kRowLanes>
+cudaError_t LaunchIndexKeys(const GatherIndexKeys& p, const Destination& to) {
+  if (p.source.rows > 2 * kFewWarps * kWarpLanes / kRowLanes)
+    return LaunchTasks(to, GatherIndexKeysTask<kRowLanes, kRowLanes>(p));
+  return LaunchUsualOrNot(to, GatherIndexKeysTask<kRowLanes, 2>(p));
+}
+
+}  // namespace
+
+int Launch(const GatherKv& p, const Destination& to) {
+  switch (p.pages.encoding.format) {
+    case PageFormat::kKv584:
+      return LaunchKv<PageFormat::kKv584>(p, to);
+    case PageFormat::kKv656:
+      return LaunchKv<PageFormat::kKv656>(p, to);
+    case PageFormat::kBf16:
+      return LaunchKv<PageFormat::kBf16>(p, to);
+    default:
+      return LaunchKv<PageFormat::kFp8>(p, to);
+  }
+}
+
+int Launch(const GatherIndexKeys& p, const Destination& to) {
+  return p.pages.encoding.format == PageFormat::kIndexFp8
+             ? LaunchIndexKeys<kIndexWidth / 16>(p, to)
+             : LaunchIndexKeys<kIndexWidth / 32>(p, to);
+}
+
+}  // namespace attnprep::kernels::cuda

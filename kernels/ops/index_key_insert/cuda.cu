@@ -1,0 +1,14 @@
+#include "kernels/ops/index_key_insert/task.cuh"
+
+namespace attnprep::kernels::cuda {
+
+int Launch(const IndexKeyInsert& p, const Destination& to) {
+  // Its warps are so short that starting a small block for each four would take longer.
+  if (p.slots.size > 4 * kFewTokens) {
+    if (const auto error = LaunchIfUsual(to, IndexKeyInsertTask<2 * kBlockThreads>(p)))
+      return *error;
+  }
+  return LaunchUsualOrNot(to, IndexKeyInsertTask(p));
+}
+
+}  // namespace attnprep::kernels::cuda

@@ -1,0 +1,57 @@
+#ifndef ATTNPREP_KERNELS_OPS_INDEX_KEY_INSERT_TASK_CUH_
+#define ATTNPREP_KERNELS_OPS_INDEX_KEY_INSERT_TASK_CUH_
+
+#include "kernels/cuda/placement.cuh"
+#include "kernels/cuda/specialized.cuh"
+#include "kernels/cuda/warp_index_row.cuh"
+#include "kernels/ops/index_key_insert/op.h"
+
+namespace attnprep::kernels::cuda {
+
+// One warp for each token.
+template <int kBlockSize = kBlockThreads>
+struct IndexKeyInsertTask : Task<IndexKeyInsert> {
+  static constexpr int kThreads = kBlockSize;
+  static constexpr int kRegisters = kBlockSize > kBlockThreads ? 32 : 48;
+
+  IndexKeyInsertTask() = default;
+  explicit IndexKeyInsertTask(const Params& params)
+      : Task{.blocks = BlocksOfWarps(params.slots.size, kThreads),
+             .prefetch_warps = PrefetchWarps(params.slots.size),
+             .p = params} {}
+
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Dense(p.positions, p.slots);
+    form.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
+    form.Fp32(p.rope);
+    form.Is(p.norm.weight.bf16, false);
+    form.Is(p.norm.bias.bf16, false);
+  }
+
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    if (t == 0) PrefetchFloats(p.norm.bias, kIndexWidth);
+    PrefetchForInsert(p, t, p.norm.weight, kIndexWidth);
+  }
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    const int32_t t = GridWarp(block);
+    if (t >= p.slots.size) return;
+    const bool reporter = Lane() == 0;
+    const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
+    const uint2 packed = Quad::LoadBf16(p.k.At(t));
+    const KeyNorm norm(p.norm);
+    const Pages::Bans bans = p.pages.BansOf(context);
+    QuadRotation rotation(p.rotation, p.rope);
+    rotation.Load(rotation.AnglesAt(position));
+    Quad row = norm.Unrounded(packed);
+    if (!p.pages.encoding.round_once) row = Quad::Unpack(row.Pack());
+    const RowAddress to = Placement::Of(p, position, slot, bans, context, reporter).to;
+    if (!to.values) return;
+    const bool finite = StoreRotated(row, rotation, p.pages.encoding, to, true).finite;
+    context.CountIf(!finite & reporter, Fault::kNonFinite);
+  }
+};
+
+}  // namespace attnprep::kernels::cuda
+
+#endif  // ATTNPREP_KERNELS_OPS_INDEX_KEY_INSERT_TASK_CUH_

@@ -1,0 +1,61 @@
+#ifndef ATTNPREP_KERNELS_OPS_MLA_INSERT_TASK_CUH_
+#define ATTNPREP_KERNELS_OPS_MLA_INSERT_TASK_CUH_
+
+#include "kernels/cuda/encode.cuh"
+#include "kernels/cuda/placement.cuh"
+#include "kernels/cuda/specialized.cuh"
+#include "kernels/ops/mla_insert/op.h"
+
+namespace attnprep::kernels::cuda {
+
+// One warp for each token.
+struct MlaInsertTask : Task<MlaInsert> {
+  MlaInsertTask() = default;
+  explicit MlaInsertTask(const Params& params)
+      : Task{.blocks = BlocksOfWarps(params.tokens),
+             .prefetch_warps = PrefetchWarps(params.tokens),
+             .p = params} {}
+
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Dense(p.positions, p.slots);
+    form.Encodes(p.pages.encoding, PageFormat::kKv656);
+    form.Fp32(p.rope);
+  }
+
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    PrefetchForInsert(p, t, p.norm.weight, kKvWidth);
+  }
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    const int32_t t = GridWarp(block);
+    if (t >= p.tokens) return;
+    const int64_t position = p.positions.Or(t, 0), slot = p.slots.Or(t, kNone);
+    const auto packed = KvRow::Packed::Load(p.latent.At(t));
+    const bool has_rotary = p.k_rope.data && Lane() < KvRow::kRopeLanes;
+    const uint4 packed_rotary = has_rotary ? Read<uint4>(p.k_rope.At<uint4>(t) + Lane()) : uint4{};
+    const KvRow::Weights weight(p.norm.weight);
+    const Pages::Bans bans = p.pages.BansOf(context);
+    const Angles angles = KvRow::LoadAngles(p.rope, position);
+    const RowAddress to = Placement::Of(p, position, slot, bans, context, Lane() == 0).to;
+    const bool round_once = p.pages.encoding.round_once;
+    KvRow row = packed.Unpack();
+    if (p.norm.weight.data) {
+      row.RmsNorm(p.norm.eps);
+      row.Multiply(weight.Get());
+      if (!round_once) row.Round();
+    }
+    // Without k_rope, and in the other lanes, these are zeros.
+    const Chunk rotary = Rotated(packed_rotary, p.rope, angles, round_once);
+    if (p.latent_out.data) row.Pack().Store(p.latent_out.At(t));
+    if (p.k_rope_out.data && Lane() < KvRow::kRopeLanes)
+      Write(p.k_rope_out.At<uint4>(t) + Lane(), p.rope.Covers(position) ? rotary.Pack() : uint4{});
+    if (!to.values) return;
+    StoreLatent(row, rotary, p.pages, p.kv_scale, to.values);
+    const bool finite = AllOver<kWarpLanes>(IsFinite(MaxOrNan(row.LaneAmax(), rotary.Amax())));
+    context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
+  }
+};
+
+}  // namespace attnprep::kernels::cuda
+
+#endif  // ATTNPREP_KERNELS_OPS_MLA_INSERT_TASK_CUH_

@@ -1,0 +1,12 @@
+#include "kernels/ops/qnorm_rope_kv_insert/task.cuh"
+
+namespace attnprep::kernels::cuda {
+
+int Launch(const QNormRopeKvInsert& p, const Destination& to) {
+  if (int64_t{p.tokens} * p.padded_heads <= kFewHeads) {
+    if (const auto error = LaunchIfUsual(to, QNormRopeKvInsertTask<1>(p))) return *error;
+  }
+  return LaunchUsualOrNot(to, QNormRopeKvInsertTask<2>(p));
+}
+
+}  // namespace attnprep::kernels::cuda

@@ -1,0 +1,46 @@
+// V4's query and window. The rotation is of the last 64 values.
+//
+//   q_out[t, h]     = rope(rms(q[t, h]), positions[t]), or zeros for a padded head
+//   pages[slots[t]] = rope(kv[t], positions[t]), after bf16(rms(kv[t]) * weight) if there is one
+#ifndef ATTNPREP_KERNELS_OPS_QNORM_ROPE_KV_INSERT_OP_H_
+#define ATTNPREP_KERNELS_OPS_QNORM_ROPE_KV_INSERT_OP_H_
+
+#include "kernels/common/arguments.h"
+#include "kernels/formats/pages.h"
+
+namespace attnprep::kernels {
+
+struct QNormRopeKvInsert {
+  int32_t tokens;
+  int32_t heads;
+  int32_t padded_heads;  // 0 without a query.
+  Half half;
+  Rows q;
+  Rows q_out;
+  Int64s positions;
+  RopeTable rope;
+  float eps;
+  float q_gain;   // For an FP8 view.
+  float kv_gain;  // Likewise.
+  Rows kv;
+  Int64s slots;  // Empty without KV.
+  Floats kv_norm_weight;
+  Pages pages;
+  bool has_kv;
+
+  ATTNPREP_HD bool fp8() const { return pages.encoding.format == PageFormat::kFp8; }
+  // Only the faults of a query ask, here and in the other operations.
+  ATTNPREP_HD bool live(int32_t t) const { return !has_kv || slots.Or(t, kNone) >= 0; }
+  ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }
+};
+
+namespace cpu {
+void Run(const QNormRopeKvInsert& p, const Context& context);
+}
+namespace cuda {
+int Launch(const QNormRopeKvInsert& p, const Destination& to);
+}
+
+}  // namespace attnprep::kernels
+
+#endif  // ATTNPREP_KERNELS_OPS_QNORM_ROPE_KV_INSERT_OP_H_

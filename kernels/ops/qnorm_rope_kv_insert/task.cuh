@@ -1,0 +1,120 @@
+#ifndef ATTNPREP_KERNELS_OPS_QNORM_ROPE_KV_INSERT_TASK_CUH_
+#define ATTNPREP_KERNELS_OPS_QNORM_ROPE_KV_INSERT_TASK_CUH_
+
+#include "kernels/cuda/encode.cuh"
+#include "kernels/cuda/heads.cuh"
+#include "kernels/cuda/placement.cuh"
+#include "kernels/ops/qnorm_rope_kv_insert/op.h"
+
+namespace attnprep::kernels::cuda {
+
+// One warp for each token's KV, then one for each kHeads heads of its query.
+template <int kHeads, int kBlockSize = kBlockThreads>
+struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
+  static constexpr int kThreads = kBlockSize;
+
+  uint32_t kv_blocks = 0;
+  HeadGroups groups;
+
+  QNormRopeKvInsertTask() = default;
+  explicit QNormRopeKvInsertTask(const Params& params)
+      : Task{.p = params},
+        kv_blocks(BlocksOfWarps(p.slots.size, kThreads)),
+        groups(p.padded_heads, kHeads) {
+    blocks = kv_blocks + (p.padded_heads > 0 ? groups.Blocks(p.tokens, kThreads) : 0);
+    prefetch_warps = PrefetchWarps(p.tokens);
+  }
+
+  ATTNPREP_HD void Describe(Form& form) {
+    form.Is(p.half, Half::kBf16);
+    form.Dense(p.positions, p.slots);
+    form.Encodes(p.pages.encoding, PageFormat::kKv584);
+    form.Fp32(p.rope);
+    form.Holds(p.rope.data != nullptr);
+  }
+
+  ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
+    PrefetchForInsert(p, t, p.kv_norm_weight, kKvWidth);
+  }
+
+  ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
+    p.half == Half::kBf16 ? RunAs<Half::kBf16>(context, block) : RunAs<Half::kFp16>(context, block);
+  }
+
+ private:
+  template <Half kHalf>
+  ATTNPREP_DEVICE void RunAs(const Context& context, uint32_t block) const {
+    block < kv_blocks ? InsertKv<kHalf>(context, GridWarp(block))
+                      : PrepareQuery<kHalf>(context, block - kv_blocks);
+  }
+
+  template <Half kHalf>
+  ATTNPREP_DEVICE void InsertKv(const Context& context, int32_t t) const {
+    if (t >= p.slots.size) return;
+    const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
+    const auto packed = KvRow::Packed::Load(p.kv.At(t));
+    const KvRow::Weights weight(p.kv_norm_weight);
+    const Pages::Bans bans = p.pages.BansOf(context);
+    const Angles angles = KvRow::LoadAngles(p.rope, position);
+    const RowAddress to = p.pages.ForWrite(slot, bans, context, Lane() == 0);
+    if (!to.values) return;
+    if (!p.rope.Covers(position)) {
+      if (p.padded_heads == 0 && Lane() == 0)
+        context.Count(Fault::kPosition);  // Else the query does.
+      return;
+    }
+    KvRow row = packed.template Unpack<kHalf>();
+    bool finite = true;
+    if (p.kv_norm_weight.data) {
+      finite = row.RmsNorm(p.eps);
+      row.Multiply(weight.Get());
+      row.Round<kHalf>();
+    }
+    if (p.rope.data) row.RotateTail(angles);
+    StoreV4Kv(row, p.pages.encoding, p.kv_gain, to);
+    context.CountIf(!(row.Finite() & finite) & (Lane() == 0), Fault::kNonFinite);
+  }
+
+  template <Half kHalf>
+  ATTNPREP_DEVICE void PrepareQuery(const Context& context, uint32_t block) const {
+    const auto [t, first] = groups.Of(block);
+    if (t >= p.tokens) return;
+    const std::byte* q = p.q.At(t, first);
+    std::byte* out = p.q_out.At(t, first);
+    const auto head_out = [&](int i) { return Advanced(out, i, p.q_out.strides[1]); };
+    int live = 0;  // Heads of this group that are not zeros.
+    if (first < p.heads) {
+      const int64_t position = p.positions.Or(t, 0);
+      KvRow::Packed packed[kHeads];
+#pragma unroll
+      for (int i = 0; i < kHeads; ++i)
+        packed[i] = KvRow::Packed::Load(Advanced(q, i, p.q.strides[1]), first + i < p.heads);
+      const Angles angles = KvRow::LoadAngles(p.rope, position);
+      if (p.rope.Covers(position)) live = p.heads - first;
+      if (live == 0 && first == 0 && Lane() == 0 && p.live(t)) context.Count(Fault::kPosition);
+      int non_finite = 0;
+#pragma unroll
+      for (int i = 0; i < kHeads; ++i) {
+        KvRow row = packed[i].template Unpack<kHalf>();
+        non_finite += !row.RmsNorm(p.eps);
+        if (p.rope.data) row.RotateTail(angles);
+        if (i < live) StoreQuery<kHalf>(row, head_out(i));
+      }
+      if (non_finite > 0 && live > 0 && Lane() == 0 && p.live(t))
+        context.Count(Fault::kNonFinite, non_finite);
+    }
+    for (int i = live; i < Min(kHeads, p.padded_heads - first); ++i)
+      p.fp8() ? KvRow{}.StoreE4m3(head_out(i)) : KvRow::Packed{}.Store(head_out(i));
+  }
+
+  template <Half kHalf>
+  ATTNPREP_DEVICE void StoreQuery(KvRow row, std::byte* to) const {
+    if (!p.fp8()) return row.Pack<kHalf>().Store(to);
+    row.Multiply(p.q_gain);
+    row.StoreE4m3(to);
+  }
+};
+
+}  // namespace attnprep::kernels::cuda
+
+#endif  // ATTNPREP_KERNELS_OPS_QNORM_ROPE_KV_INSERT_TASK_CUH_

@@ -1,0 +1,7 @@
+#include "kernels/ops/rms_norm/task.cuh"
+
+namespace attnprep::kernels::cuda {
+
+int Launch(const RmsNorm& p, const Destination& to) { return LaunchTasks(to, RmsNormTask(p)); }
+
+}  // namespace attnprep::kernels::cuda

@@ -1,0 +1,63 @@
+#ifndef ATTNPREP_KERNELS_OPS_RMS_NORM_TASK_CUH_
+#define ATTNPREP_KERNELS_OPS_RMS_NORM_TASK_CUH_
+
+#include "kernels/cuda/specialized.cuh"
+#include "kernels/cuda/vec8.cuh"
+#include "kernels/ops/rms_norm/op.h"
+
+namespace attnprep::kernels::cuda {
+
+// One block for each token. A thread holds up to kChunks chunks, a block's width apart.
+struct RmsNormTask : Task<RmsNorm> {
+  static constexpr int kChunks = RmsNorm::kMaxWidth / kChunk / kThreads;
+
+  RmsNormTask() = default;
+  explicit RmsNormTask(const Params& params)
+      : Task{.blocks = static_cast<uint32_t>(params.tokens), .p = params} {}
+
+  ATTNPREP_HD void Describe(Form&) {}
+
+  ATTNPREP_DEVICE void Run(const Context&, uint32_t token) const {
+    const auto column = [](int i) { return static_cast<int>(i * kThreads + threadIdx.x) * kChunk; };
+    uint4 packed[kChunks] = {};
+    Loaded4 weights[kChunks][2];
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      if (column(i) >= p.width) continue;
+      packed[i] = Read<uint4>(p.x.At<uint16_t>(token) + column(i));
+      weights[i][0] = {p.norm.weight, column(i)};
+      weights[i][1] = {p.norm.weight, column(i) + 4};
+    }
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const Chunk x = Chunk::Unpack(packed[i]);
+#pragma unroll
+      for (const float value : x.v) squares = fmaf(value, value, squares);
+    }
+    const float gain = rsqrtf(SumOverBlock(squares) / p.width + p.norm.eps);
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const bool bf16 = p.norm.weight.bf16;
+      const Chunk weight = Chunk::Join(weights[i][0].Get(bf16), weights[i][1].Get(bf16));
+      Chunk x = Chunk::Unpack(packed[i]).Times(gain);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) x.v[j] *= weight.v[j];
+      if (column(i) < p.width) Write(p.out.At<uint16_t>(token) + column(i), x.Pack());
+    }
+  }
+
+ private:
+  ATTNPREP_DEVICE static float SumOverBlock(float x) {
+    static_assert(kThreads == 4 * kWarpLanes);
+    __shared__ float sums[4];
+    x = SumOver<kWarpLanes>(x);
+    if (Lane() == 0) sums[Warp()] = x;
+    __syncthreads();
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+};
+
+}  // namespace attnprep::kernels::cuda
+
+#endif  // ATTNPREP_KERNELS_OPS_RMS_NORM_TASK_CUH_

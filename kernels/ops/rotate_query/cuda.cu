@@ -1,0 +1,9 @@
+#include "kernels/ops/rotate_query/task.cuh"
+
+namespace attnprep::kernels::cuda {
+
+int Launch(const RotateQuery& p, const Destination& to) {
+  return LaunchTasks(to, RotateQueryTask(p));
+}
+
+}  // namespace attnprep::kernels::cuda

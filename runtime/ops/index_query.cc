@@ -1,0 +1,54 @@
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/ops/fields.h"
+#include "runtime/ops/signatures.h"
+#include "runtime/ops/view.h"
+
+namespace attnprep::runtime {
+namespace {
+
+using kernels::kIndexWidth;
+
+}  // namespace
+
+void Check(const v1::IndexQuery& op, Checker& c) {
+  Size tokens = Size::Tokens(), heads = Size::Heads();
+  kernels::IndexQuery p = {};
+  p.q = c.In("q", op.q(), {kBf16}, {tokens, heads, kIndexWidth}).rows();
+  const Bound weights =
+      c.In("weights", op.weights(), {kBf16, kFp32}, {tokens, heads}, Checker::kElements);
+  p.weights = weights.rows();
+  p.bf16_weights = weights.dtype == kBf16;
+  RotationIn(c, op, tokens, p);
+  p.live = ValidIn(c, op.valid(), tokens);
+  p.encoding = IndexView(c, op.view(), Checker::kGeometry).encoding;
+  const bool fp8 = p.encoding.format == kernels::PageFormat::kIndexFp8;
+  c.Require(v1::ScaleRule_IsValid(op.scale_rule()), "scale_rule", "is %d, which is not a ScaleRule",
+            op.scale_rule());
+  p.encoding.rule =
+      op.scale_rule() && c.ok() ? ToScaleRule(op.scale_rule()) : kernels::ScaleRule::kPow2Amax;
+  p.softmax_scale = op.has_softmax_scale() ? ScaleOr1(c, "softmax_scale", true, op.softmax_scale())
+                                           : 1 / std::sqrt(double{kIndexWidth});
+  p.head_scale = op.has_head_scale() ? ScaleOr1(c, "head_scale", true, op.head_scale())
+                                     : 1 / std::sqrt(std::max(*heads, 1));
+  p.values_out = c.Out("values_out", op.values_out(), {fp8 ? kFp8 : kUint8},
+                       {tokens, heads, fp8 ? kIndexWidth : kIndexWidth / 2})
+                     .rows();
+  if (fp8) {
+    c.Require(!Given(op.scales_out()), "scales_out",
+              "is given, but FP8 scales are folded into weights_out");
+  } else {
+    p.scales_out = c.Out("scales_out", op.scales_out(), {kUint8},
+                         {tokens, heads, kernels::kIndexScaleBytes}, Checker::kElements)
+                       .rows();
+  }
+  p.weights_out =
+      c.Out("weights_out", op.weights_out(), {kFp32}, {tokens, heads}, Checker::kElements).rows();
+  p.tokens = *tokens;
+  p.heads = *heads;
+  c.CountTokens(*tokens);
+  if (p.q.data) c.Emit(p);
+}
+
+}  // namespace attnprep::runtime
