@@ -40,7 +40,7 @@ constexpr uint64_t kMaxThreads = 1 << 20;
 
 // Empty if fewer than two operations fit, or if they have more than kMaxThreads threads.
 template <typename... Tasks>
-std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, const Destination& to) {
+std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, const LaunchTarget& to) {
   std::vector<const Op*> rest = pending;
   return std::apply(
       [&](Tasks... tasks) -> std::optional<cudaError_t> {
@@ -48,14 +48,14 @@ std::optional<cudaError_t> TryFused(std::vector<const Op*>& pending, const Desti
             ((uint64_t{tasks.blocks} * Tasks::kThreads) + ...) > kMaxThreads)
           return {};
         pending = rest;
-        return LaunchUsualOrNot(to.Part(true, pending.empty()), tasks...);
+        return LaunchSpecializedOrGeneral(to.Part(true, pending.empty()), tasks...);
       },
       std::tuple<Tasks...>());
 }
 
 }  // namespace
 
-int LaunchFused(std::vector<const Op*>& pending, const Destination& to) {
+int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to) {
   using Insert = QNormRopeKvInsertTask<2, kCompressorThreads>;
   std::optional<cudaError_t> result =
       TryFused<Compress4Task<kKvWidth>, Compress4Task<kIndexWidth>,

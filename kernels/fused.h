@@ -9,8 +9,8 @@
 namespace attnprep::kernels::cuda {
 
 // If a fused kernel takes two or more of `pending`, which are independent, launches it and removes
-// them. It raises the signal only if none remain.
-int LaunchFused(std::vector<const Op*>& pending, const Destination& to);
+// them. It sets the flag only if none remain.
+int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to);
 
 }  // namespace attnprep::kernels::cuda
 

@@ -6,7 +6,7 @@
 
 namespace attnprep::kernels {
 
-void RunOnCpu(const Program& program, const Context& context, const Signal& signal) {
+void RunOnCpu(const Program& program, const Context& context, const CompletionFlag& flag) {
   const auto run = [&](const auto& p) {
     cpu::Run(p, context);
     Conclude(p, context);
@@ -14,10 +14,9 @@ void RunOnCpu(const Program& program, const Context& context, const Signal& sign
   for (const std::vector<Op>& group : program->groups) {
     for (const Op& op : group) std::visit(run, op);
   }
-  if (!signal.word) return;
-  const uint32_t value =
-      signal.source ? __atomic_load_n(signal.source, __ATOMIC_ACQUIRE) : signal.value;
-  std::atomic_ref(*signal.word).store(value);
+  if (!flag.word) return;
+  const uint32_t value = flag.source ? __atomic_load_n(flag.source, __ATOMIC_ACQUIRE) : flag.value;
+  std::atomic_ref(*flag.word).store(value);
 }
 
 }  // namespace attnprep::kernels

@@ -6,18 +6,18 @@ namespace attnprep::kernels {
 namespace cuda {
 namespace {
 
-// One block that does nothing, to raise the signal of a program without kernels.
+// One block that does nothing, to set the flag of a program without kernels.
 struct EmptyTask : Task<int> {
   ATTNPREP_DEVICE void Run(const Context&, uint32_t) const {}
 };
 
-int LaunchGroup(const std::vector<Op>& group, const Destination& to) {
+int LaunchGroup(const std::vector<Op>& group, const LaunchTarget& to) {
   std::vector<const Op*> pending;
   pending.reserve(group.size());
   for (const Op& op : group) pending.push_back(&op);
   int error = pending.size() > 1 ? LaunchFused(pending, to) : cudaSuccess;
   for (size_t i = 0; error == cudaSuccess && i < pending.size(); ++i) {
-    const Destination own =
+    const LaunchTarget own =
         to.Part(i == 0 && pending.size() == group.size(), i + 1 == pending.size());
     error = std::visit([&](const auto& p) { return Launch(p, own); }, *pending[i]);
   }
@@ -34,10 +34,10 @@ std::vector<const void*>& AllKernels() {
 }  // namespace cuda
 
 int LaunchOnCuda(const Program& program, const Context& context, CUstream_st* stream,
-                 const Signal& signal) {
+                 const CompletionFlag& flag) {
   const auto& groups = program->groups;
-  const Destination to = {context, stream, signal};
-  if (groups.empty() && signal.word) {
+  const LaunchTarget to = {context, stream, flag};
+  if (groups.empty() && flag.word) {
     return cuda::LaunchTasks(to, cuda::EmptyTask{{.blocks = 1}});
   }
   int error = cudaSuccess;

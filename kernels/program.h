@@ -14,12 +14,12 @@ struct OpList;  // See kernels/ops/all.h. Hidden here so that the transport does
 using Program = std::shared_ptr<const OpList>;
 
 // Runs `program` on this thread. All pointers are to host memory.
-void RunOnCpu(const Program& program, const Context& context, const Signal& signal = {});
+void RunOnCpu(const Program& program, const Context& context, const CompletionFlag& flag = {});
 
 // Enqueues `program` on `stream` of the current device, and returns a cudaError_t. It neither
 // allocates nor synchronizes, so it can be captured in a graph.
 [[nodiscard]] int LaunchOnCuda(const Program& program, const Context& context, CUstream_st* stream,
-                               const Signal& signal = {});
+                               const CompletionFlag& flag = {});
 
 // Loads every kernel on the current device, and returns a cudaError_t. Call it before any stream
 // waits: CUDA loads kernels lazily, and a load can block behind a waiting stream.

@@ -60,7 +60,7 @@ class Stream {
   virtual ~Stream() = default;
 
   virtual absl::Status Launch(const kernels::Program& program, const kernels::Context& context,
-                              const kernels::Signal& signal = {}) = 0;
+                              const kernels::CompletionFlag& signal = {}) = 0;
   // Either side may also be ordinary host memory, and then the call may block.
   virtual absl::Status Copy(void* to, const void* from, size_t bytes) = 0;
   virtual absl::Status Copy(const RowCopy& copy) = 0;

@@ -42,9 +42,9 @@ class Divisor {
   ATTNPREP_HD uint32_t Remainder(uint32_t n) const { return n - Quotient(n) * value_; }
 
   // For kernels/cuda/specialized.cuh. Such a division is a shift.
-  template <typename Form>
-  ATTNPREP_HD void IsPowerOfTwo(Form& form) {
-    form.Is(multiplier_, kPowerOfTwo);
+  template <typename Assumptions>
+  ATTNPREP_HD void IsPowerOfTwo(Assumptions& assumptions) {
+    assumptions.Is(multiplier_, kPowerOfTwo);
   }
 
  private:
@@ -137,7 +137,7 @@ struct RopeTable {
 };
 
 // Turns the pair (a, b). The fused forms are the reference engine's.
-ATTNPREP_HD void Turn(float& a, float& b, float cos, float sin) {
+ATTNPREP_HD void RotatePair(float& a, float& b, float cos, float sin) {
   const float turned = fmaf(a, cos, -(b * sin));
   b = fmaf(b, cos, a * sin);
   a = turned;

@@ -38,8 +38,8 @@ struct Counters {
 
 // When a program's last write is visible to the device, `*word` is set to `*source`, or to `value`
 // if there is no source. All pointers are to device memory.
-struct Signal {
-  uint32_t* word = nullptr;  // Null for no signal.
+struct CompletionFlag {
+  uint32_t* word = nullptr;  // Null for no flag.
   const uint32_t* source = nullptr;
   uint32_t value = 0;
   uint32_t* blocks_done = nullptr;  // Zero between launches. Streams must not share one.
@@ -78,16 +78,16 @@ struct Context {
 };
 
 // Where an operation's kernels are launched. A Launch returns a cudaError_t.
-struct Destination {
+struct LaunchTarget {
   Context context;
   CUstream_st* stream;
-  Signal signal;
+  CompletionFlag flag;
   // Whether the launches made for it include the program's first, and its last.
   bool first = true;
   bool last = true;
 
-  Destination Part(bool begins, bool ends) const {
-    return {context, stream, ends ? signal : Signal{}, first && begins, last && ends};
+  LaunchTarget Part(bool begins, bool ends) const {
+    return {context, stream, ends ? flag : CompletionFlag{}, first && begins, last && ends};
   }
 };
 

@@ -71,7 +71,8 @@ void Row::Rotate(const RopeTable& table, int64_t position, Rotation rotation) {
   float* x = &values_[rotation == Rotation::kLastAdjacent ? width_ - kRopeWidth : 0];
   const bool split = rotation == Rotation::kFirstSplit;
   for (int i = 0; i < kPairs; ++i) {
-    Turn(x[split ? i : 2 * i], x[split ? i + kPairs : 2 * i + 1], angles[i], angles[kPairs + i]);
+    RotatePair(x[split ? i : 2 * i], x[split ? i + kPairs : 2 * i + 1], angles[i],
+               angles[kPairs + i]);
   }
 }
 

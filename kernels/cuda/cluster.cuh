@@ -1,4 +1,5 @@
-// An exchange between the teams of a cluster. A team is a block, or an equal part of one.
+// An exchange between the thread groups of a cluster. A thread group is a block, or an equal part
+// of one.
 #ifndef ATTNPREP_KERNELS_CUDA_CLUSTER_CUH_
 #define ATTNPREP_KERNELS_CUDA_CLUSTER_CUH_
 
@@ -6,14 +7,14 @@
 
 namespace attnprep::kernels::cuda {
 
-inline constexpr int kClusterTeams = 8;
+inline constexpr int kClusterThreadGroups = 8;
 
-// In each round every team gives one word and gets those of all. That takes a third as long as a
-// cluster barrier with release order, which waits for all of a block's earlier accesses.
+// In each round every thread group gives one word and gets those of all. That takes a third as long
+// as a cluster barrier with release order, which waits for all of a block's earlier accesses.
 //
-// All teams must run the same number of rounds. One can be at most a round ahead of another, so
-// two mailboxes are enough.
-template <int kBlockTeams>
+// All thread groups must run the same number of rounds. One can be at most a round ahead of
+// another, so two mailboxes are enough.
+template <int kBlockThreadGroups>
 class ClusterExchange {
  public:
   // Every thread of the cluster calls it. It touches no global memory.
@@ -21,23 +22,24 @@ class ClusterExchange {
     if (threadIdx.x < 2) {
       asm volatile("mbarrier.init.shared.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;"
                    :
-                   : "r"(Address(&Box(threadIdx.x).full)), "n"(kBlockTeams)
+                   : "r"(Address(&Box(threadIdx.x).full)), "n"(kBlockThreadGroups)
                    : "memory");
     }
     __syncthreads();
     asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" : : : "memory");
   }
 
-  // One warp of each team calls it, once all of the team have read the round before.
+  // One warp of each thread group calls it, once all of the thread group have read the round
+  // before.
   ATTNPREP_DEVICE void Give(int rank, uint32_t word) const {
     Mailbox& box = Box(round_);
     if (Lane() == 0) {
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                    :
-                   : "r"(Address(&box.full)), "n"(sizeof box.words / kBlockTeams)
+                   : "r"(Address(&box.full)), "n"(sizeof box.words / kBlockThreadGroups)
                    : "memory");
     }
-    if (Lane() < kClusterTeams / kBlockTeams) {
+    if (Lane() < kClusterThreadGroups / kBlockThreadGroups) {
       asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                    :
                    : "r"(InBlock(Lane(), &box.words[rank])), "r"(word),
@@ -62,7 +64,7 @@ class ClusterExchange {
 
  private:
   struct Mailbox {
-    alignas(16) uint32_t words[kClusterTeams];
+    alignas(16) uint32_t words[kClusterThreadGroups];
     uint64_t full;
   };
 

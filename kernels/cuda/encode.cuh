@@ -11,15 +11,15 @@ ATTNPREP_DEVICE void StoreKv584(KvRow row, ScaleRule rule, RowAddress to) {
   row.Round();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Chunk& chunk = row.halves[half];
+    const Vec8& vec = row.halves[half];
     const int column = KvRow::Column(half);
     const Scale scale =
-        Scale::PowerOfTwoForE4m3(rule, MaxOver<Kv584::kGroup / kChunk>(chunk.Amax()));
+        Scale::PowerOfTwoForE4m3(rule, MaxOver<Kv584::kGroup / kVecWidth>(vec.Amax()));
     const bool quantized = column < Kv584::kQuantized;
     if (quantized) {
-      Write(to.values + column, chunk.Times(scale.Inverse()).ToE4m3());
+      Write(to.values + column, vec.Times(scale.Inverse()).ToE4m3());
     } else {
-      Write(to.values + 2 * column - Kv584::kQuantized, chunk.Pack());
+      Write(to.values + 2 * column - Kv584::kQuantized, vec.Pack());
     }
     if (column % Kv584::kGroup == 0) {
       Write<uint8_t>(to.scales + column / Kv584::kGroup, quantized ? scale.Ue8m0() : 0);
@@ -36,16 +36,16 @@ ATTNPREP_DEVICE void StoreV4Kv(KvRow row, const Encoding& encoding, float fp8_ga
 }
 
 // V3.2's and GLM's formats. The first lanes hold `rotary`.
-ATTNPREP_DEVICE void StoreLatent(const KvRow& row, const Chunk& rotary, const Pages& pages,
+ATTNPREP_DEVICE void StoreLatent(const KvRow& row, const Vec8& rotary, const Pages& pages,
                                  float kv_scale, std::byte* to) {
   const bool has_rotary = Lane() < KvRow::kRopeLanes && pages.width > kKvWidth;
-  const int rotary_column = Lane() * kChunk;
+  const int rotary_column = Lane() * kVecWidth;
   if (pages.encoding.format == PageFormat::kKv656) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = KvRow::Column(half);
-      const Scale scale = Scale::ForE4m3(pages.encoding.rule,
-                                         MaxOver<Kv656::kGroup / kChunk>(row.halves[half].Amax()));
+      const Scale scale = Scale::ForE4m3(
+          pages.encoding.rule, MaxOver<Kv656::kGroup / kVecWidth>(row.halves[half].Amax()));
       Write(to + column, row.halves[half].Over(scale).ToE4m3());
       if (column % Kv656::kGroup == 0)
         Write(to + Kv656::kScalesAt + column / Kv656::kGroup * 4, scale.value);
@@ -73,8 +73,8 @@ ATTNPREP_DEVICE uint32_t LargerMagnitudes(uint32_t a, uint32_t b) {
   return a;
 }
 
-ATTNPREP_DEVICE uint32_t LargestMagnitudes(uint4 chunk) {
-  return LargerMagnitudes(LargerMagnitudes(chunk.x, chunk.y), LargerMagnitudes(chunk.z, chunk.w));
+ATTNPREP_DEVICE uint32_t LargestMagnitudes(uint4 vec) {
+  return LargerMagnitudes(LargerMagnitudes(vec.x, vec.y), LargerMagnitudes(vec.z, vec.w));
 }
 
 ATTNPREP_DEVICE float AmaxOfPair(uint32_t pair) {
@@ -104,7 +104,7 @@ ATTNPREP_DEVICE Quantized StoreIndexFp8(const IndexRow& row, float amax, ScaleRu
 }
 
 ATTNPREP_DEVICE Quantized StoreIndexMxfp4(const IndexRow::Packed& row, RowAddress to, bool live) {
-  const float2 amax = AmaxOfHalves<kMxGroup / kChunk>(row);
+  const float2 amax = AmaxOfHalves<kMxGroup / kVecWidth>(row);
   if (live) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

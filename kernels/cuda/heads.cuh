@@ -25,7 +25,7 @@ class HeadGroups {
       : each_(each), per_token_(std::max<int32_t>(CeilDiv(heads, each), 1)) {}
 
   ATTNPREP_HD int32_t each() const { return each_; }
-  ATTNPREP_HD void Describe(int32_t each, Form& form) { form.Is(each_, each); }
+  ATTNPREP_HD void Assume(int32_t each, Assumptions& assumptions) { assumptions.Is(each_, each); }
   uint32_t Blocks(int32_t tokens, int threads) const {
     return BlocksOfWarps(int64_t{tokens} * per_token_.value(), threads);
   }

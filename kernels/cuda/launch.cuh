@@ -25,8 +25,8 @@ template <typename P>
 struct Task {
   using Params = P;
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kRegisters = 64;      // At most, for each thread.
-  static constexpr int kUsualRegisters = 0;  // The same for the usual form, if it differs.
+  static constexpr int kRegisters = 64;            // At most, for each thread.
+  static constexpr int kSpecializedRegisters = 0;  // The same when specialized, if it differs.
 
   // Whether this task is the one for `p`, where an operation has several.
   static bool Takes(const P&) { return true; }
@@ -46,14 +46,14 @@ inline uint32_t BlocksOfWarps(int64_t warps, int threads = kBlockThreads) {
   return CeilDiv(warps, threads / kWarpLanes);
 }
 
-ATTNPREP_DEVICE void Raise(const Signal& signal) {
+ATTNPREP_DEVICE void SetWhenDone(const CompletionFlag& flag) {
   __syncthreads();
   if (threadIdx.x != 0) return;
-  const uint32_t value = signal.source ? __ldcg(signal.source) : signal.value;
+  const uint32_t value = flag.source ? __ldcg(flag.source) : flag.value;
   __threadfence();
-  if (atomicInc(signal.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+  if (atomicInc(flag.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
   __threadfence();
-  *static_cast<volatile uint32_t*>(signal.word) = value;
+  *static_cast<volatile uint32_t*>(flag.word) = value;
 }
 
 template <typename T>
@@ -69,7 +69,7 @@ struct Arguments : Holder<Tasks>... {
   static_assert(((Tasks::kThreads == kThreads) && ...));
 
   Context context;
-  Signal signal;
+  CompletionFlag flag;
   bool last;
   uint32_t prefetch_blocks;  // They come first.
 
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(A::kThreads, A::kBlocksPerSm)
     arguments.Run(blockIdx.x - arguments.prefetch_blocks);
   }
   if (A::kConcludes && blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) arguments.Conclude();
-  if (arguments.signal.word) Raise(arguments.signal);
+  if (arguments.flag.word) SetWhenDone(arguments.flag);
 }
 
 // Every instance of Kernel in the program.
@@ -129,7 +129,7 @@ inline const bool kRegistered =
 // launch start early, and one that is not let in costs more than an ordinary one. An engine's
 // kernel after it may read before its own wait.
 template <typename... Tasks>
-cudaError_t LaunchTasks(const Destination& to, const Tasks&... tasks) {
+cudaError_t LaunchTasks(const LaunchTarget& to, const Tasks&... tasks) {
   using A = Arguments<Tasks...>;
   (void)kRegistered<A>;
 
@@ -148,12 +148,12 @@ cudaError_t LaunchTasks(const Destination& to, const Tasks&... tasks) {
                                      .attrs = attributes,
                                      .numAttrs = cluster > 1 ? 2u : 1u};
   return cudaLaunchKernelEx(&config, Kernel<A>,
-                            A{{tasks}..., to.context, to.signal, to.last, prefetch_blocks});
+                            A{{tasks}..., to.context, to.flag, to.last, prefetch_blocks});
 }
 
 // For the operations that act on Context::replayed. Others are spared the question to the driver.
 template <typename T>
-cudaError_t LaunchNotingCapture(Destination to, const T& task) {
+cudaError_t LaunchNotingCapture(LaunchTarget to, const T& task) {
   cudaStreamCaptureStatus capture;
   if (const cudaError_t error = cudaStreamIsCapturing(to.stream, &capture)) return error;
   to.context.replayed |= capture != cudaStreamCaptureStatusNone;

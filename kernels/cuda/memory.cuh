@@ -48,11 +48,11 @@ ATTNPREP_DEVICE void WriteIf(bool condition, int32_t* to, int32_t value) {
 
 // Keeps a value in registers, worked out here and not again for each access.
 template <typename T>
-ATTNPREP_DEVICE T* Computed(T* pointer) {
+ATTNPREP_DEVICE T* PinInRegister(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
 }
-ATTNPREP_DEVICE int32_t Computed(int32_t value) {
+ATTNPREP_DEVICE int32_t PinInRegister(int32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }

@@ -11,13 +11,13 @@ struct Placement {
   RowAddress to;     // Nowhere for a negative slot, and after a fault.
   int32_t position;  // One that the table has.
 
-  // `p` has `pages` and `rope`. The `reporter` counts faults.
+  // `p` has `pages` and `rope`. The leader counts faults.
   template <typename Params>
   ATTNPREP_DEVICE static Placement Of(const Params& p, int64_t position, int64_t slot,
-                                      Pages::Bans bans, const Context& context, bool reporter) {
-    const RowAddress to = p.pages.ForWrite(slot, bans, context, reporter);
+                                      Pages::Bans bans, const Context& context, bool is_leader) {
+    const RowAddress to = p.pages.ForWrite(slot, bans, context, is_leader);
     const bool covered = p.rope.Covers(position);
-    context.CountIf(!covered & (to.values != nullptr) & reporter, Fault::kPosition);
+    context.CountIf(!covered & (to.values != nullptr) & is_leader, Fault::kPosition);
     return {{covered ? to.values : nullptr, to.scales},
             covered ? static_cast<int32_t>(position) : 0};
   }

@@ -1,5 +1,5 @@
 // A row spread over kWidth / 16 neighbouring lanes: a warp for 512 values, a quarter for 128. Each
-// lane holds one chunk of either half of the row, so that every access is contiguous over the
+// lane holds one Vec8 of either half of the row, so that every access is contiguous over the
 // lanes. All lanes of the warp call every method together, whether or not their row is live.
 #ifndef ATTNPREP_KERNELS_CUDA_ROW_CUH_
 #define ATTNPREP_KERNELS_CUDA_ROW_CUH_
@@ -16,17 +16,17 @@ ATTNPREP_DEVICE float InverseRms(float squares, float eps) {
 
 template <int kWidth>
 struct Row {
-  static constexpr int kLanes = kWidth / (2 * kChunk);
+  static constexpr int kLanes = kWidth / (2 * kVecWidth);
   static constexpr int kPerWarp = kWarpLanes / kLanes;
-  static constexpr int kRopeLanes = kRopeWidth / kChunk;
+  static constexpr int kRopeLanes = kRopeWidth / kVecWidth;
 
-  Chunk halves[2];
+  Vec8 halves[2];
 
   // This thread's place within its row, and its row's place within the warp.
   ATTNPREP_DEVICE static int Place() { return Lane() % kLanes; }
   ATTNPREP_DEVICE static int InWarp() { return Lane() / kLanes; }
-  ATTNPREP_DEVICE static int Column(int half) { return half * (kWidth / 2) + Place() * kChunk; }
-  // Whether this thread's second chunk lies in the row's last 64 values.
+  ATTNPREP_DEVICE static int Column(int half) { return half * (kWidth / 2) + Place() * kVecWidth; }
+  // Whether this thread's second Vec8 lies in the row's last 64 values.
   ATTNPREP_DEVICE static bool InTail() { return Place() >= kLanes - kRopeLanes; }
 
   // The row as 16-bit values. Several can be in flight in few registers.
@@ -44,7 +44,7 @@ struct Row {
     }
     template <Half kHalf = Half::kBf16>
     ATTNPREP_DEVICE Row Unpack() const {
-      return {{Chunk::Unpack<kHalf>(halves[0]), Chunk::Unpack<kHalf>(halves[1])}};
+      return {{Vec8::Unpack<kHalf>(halves[0]), Vec8::Unpack<kHalf>(halves[1])}};
     }
   };
 
@@ -57,8 +57,8 @@ struct Row {
       for (int i = 0; i < 4; ++i) parts_[i] = {from, Column(i / 2) + i % 2 * 4};
     }
     ATTNPREP_DEVICE Row Get() const {
-      return {{Chunk::Join(parts_[0].Get(bf16_), parts_[1].Get(bf16_)),
-               Chunk::Join(parts_[2].Get(bf16_), parts_[3].Get(bf16_))}};
+      return {{Vec8::Join(parts_[0].Get(bf16_), parts_[1].Get(bf16_)),
+               Vec8::Join(parts_[2].Get(bf16_), parts_[3].Get(bf16_))}};
     }
 
    private:
@@ -75,13 +75,13 @@ struct Row {
     Write(to + Column(1), halves[1].ToE4m3());
   }
 
-  ATTNPREP_DEVICE float& at(int i) { return halves[i / kChunk].v[i % kChunk]; }
-  ATTNPREP_DEVICE float at(int i) const { return halves[i / kChunk].v[i % kChunk]; }
+  ATTNPREP_DEVICE float& at(int i) { return halves[i / kVecWidth].v[i % kVecWidth]; }
+  ATTNPREP_DEVICE float at(int i) const { return halves[i / kVecWidth].v[i % kVecWidth]; }
   // Calls `f(i)` for each of this thread's values.
   template <typename F>
   ATTNPREP_DEVICE static void Each(F f) {
 #pragma unroll
-    for (int i = 0; i < 2 * kChunk; ++i) f(i);
+    for (int i = 0; i < 2 * kVecWidth; ++i) f(i);
   }
 
   ATTNPREP_DEVICE float LaneAmax() const { return MaxOrNan(halves[0].Amax(), halves[1].Amax()); }
@@ -115,7 +115,7 @@ struct Row {
 
   // This thread's angles, for adjacent pairs. It waits for them, so load them last.
   ATTNPREP_DEVICE static Angles LoadAngles(const RopeTable& table, int64_t position) {
-    return Angles::Load(table.At(position), Place() % kRopeLanes * (kChunk / 2),
+    return Angles::Load(table.At(position), Place() % kRopeLanes * (kVecWidth / 2),
                         table.data && table.Covers(position));
   }
   ATTNPREP_DEVICE void RotateTail(const Angles& angles) {
@@ -160,7 +160,7 @@ ATTNPREP_DEVICE IndexRow::Packed Hadamard(const IndexRow::Packed& packed) {
     row.halves[half] = {{a.x, a.y, b.x, b.y, a.z, a.w, b.z, b.w}};
   }
 #pragma unroll
-  for (const int stride : {4, kChunk}) {
+  for (const int stride : {4, kVecWidth}) {
     IndexRow::Each([&](int i) {
       if (i & stride) return;
       const float a = row.at(i), b = row.at(i | stride);
@@ -182,7 +182,7 @@ class IndexRotation {
   // Where this lane's angles are. Null without a table or outside it.
   ATTNPREP_DEVICE const std::byte* AnglesAt(int64_t position) const {
     const int pair =
-        split() ? IndexRow::Place() % kPartner * kChunk : IndexRow::Place() * (kChunk / 2);
+        split() ? IndexRow::Place() % kPartner * kVecWidth : IndexRow::Place() * (kVecWidth / 2);
     const bool turns = (table_.data != nullptr) & table_.Covers(position);
     return turns ? table_.At(position).data + pair * (table_.bf16 ? 2 : 4) : nullptr;
   }
@@ -213,24 +213,24 @@ class IndexRotation {
   }
 
  private:
-  static constexpr int kPartner = kRopeWidth / 2 / kChunk;  // Lanes between a split pair.
+  static constexpr int kPartner = kRopeWidth / 2 / kVecWidth;  // Lanes between a split pair.
 
   ATTNPREP_DEVICE bool split() const { return rotation_ == Rotation::kFirstSplit; }
 
-  ATTNPREP_DEVICE Chunk Split(uint4 packed) const {
+  ATTNPREP_DEVICE Vec8 Split(uint4 packed) const {
     // The lane with a pair's first value gets the second one negated.
     const uint32_t signs = IndexRow::Place() < kPartner ? kPairSigns : 0;
     const auto swap = [&](uint32_t pair) {
       return __shfl_xor_sync(kAllLanes, pair, kPartner) ^ signs;
     };
-    const Chunk other =
-        Chunk::Unpack({swap(packed.x), swap(packed.y), swap(packed.z), swap(packed.w)});
-    const Chunk cos = Chunk::Join(angles_[0].cos, angles_[1].cos);
-    const Chunk sin = Chunk::Join(angles_[0].sin, angles_[1].sin);
-    Chunk chunk = Chunk::Unpack(packed);
+    const Vec8 other =
+        Vec8::Unpack({swap(packed.x), swap(packed.y), swap(packed.z), swap(packed.w)});
+    const Vec8 cos = Vec8::Join(angles_[0].cos, angles_[1].cos);
+    const Vec8 sin = Vec8::Join(angles_[0].sin, angles_[1].sin);
+    Vec8 vec = Vec8::Unpack(packed);
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) chunk.v[i] = fmaf(chunk.v[i], cos.v[i], other.v[i] * sin.v[i]);
-    return chunk;
+    for (int i = 0; i < kVecWidth; ++i) vec.v[i] = fmaf(vec.v[i], cos.v[i], other.v[i] * sin.v[i]);
+    return vec;
   }
 
   RopeTable table_;

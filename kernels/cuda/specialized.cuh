@@ -2,8 +2,8 @@
 //
 // A warp alone issues an instruction about every four cycles, and a branch takes it twenty. At
 // decode sizes that is most of a kernel's time, so every choice of format or stride that can be
-// made when compiling is worth it. A task lists those in a method Describe(form), with
-// form.Is(field, value) and form.Holds(condition). The host checks the list, and the device assumes
+// made when compiling is worth it. A task lists those in a method Assume, with
+// Is(field, value) and Holds(condition). The host checks the list, and the device assumes
 // it.
 #ifndef ATTNPREP_KERNELS_CUDA_SPECIALIZED_CUH_
 #define ATTNPREP_KERNELS_CUDA_SPECIALIZED_CUH_
@@ -16,7 +16,7 @@
 
 namespace attnprep::kernels::cuda {
 
-class Form {
+class Assumptions {
  public:
   template <typename T>
   ATTNPREP_HD void Is(T& field, std::type_identity_t<T> value) {
@@ -68,36 +68,37 @@ class Form {
 };
 
 template <typename T>
-struct Usual : T {
-  static constexpr int kRegisters = T::kUsualRegisters ? T::kUsualRegisters : T::kRegisters;
+struct Specialized : T {
+  static constexpr int kRegisters =
+      T::kSpecializedRegisters ? T::kSpecializedRegisters : T::kRegisters;
 
   // A fused launch may lack some of its tasks.
   static bool Fits(T task) {
-    Form form;
-    task.Describe(form);
-    return task.blocks == 0 || form.fits();
+    Assumptions assumptions;
+    task.Assume(assumptions);
+    return task.blocks == 0 || assumptions.fits();
   }
 
   // The copy never exists: the compiler replaces its fields by constants or by the original's.
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     T task = *this;
-    Form form;
-    task.Describe(form);
+    Assumptions assumptions;
+    task.Assume(assumptions);
     task.Run(context, block);
   }
 };
 
-// Launches the usual form of `task` if it fits. Empty otherwise.
+// Launches `task` specialized if it fits. Empty otherwise.
 template <typename T>
-std::optional<cudaError_t> LaunchIfUsual(const Destination& to, const T& task) {
-  if (!Usual<T>::Fits(task)) return {};
-  return LaunchTasks(to, Usual<T>{task});
+std::optional<cudaError_t> LaunchSpecialized(const LaunchTarget& to, const T& task) {
+  if (!Specialized<T>::Fits(task)) return {};
+  return LaunchTasks(to, Specialized<T>{task});
 }
 
 template <typename... Tasks>
-cudaError_t LaunchUsualOrNot(const Destination& to, const Tasks&... tasks) {
-  return (Usual<Tasks>::Fits(tasks) && ...) ? LaunchTasks(to, Usual<Tasks>{tasks}...)
-                                            : LaunchTasks(to, tasks...);
+cudaError_t LaunchSpecializedOrGeneral(const LaunchTarget& to, const Tasks&... tasks) {
+  return (Specialized<Tasks>::Fits(tasks) && ...) ? LaunchTasks(to, Specialized<Tasks>{tasks}...)
+                                                  : LaunchTasks(to, tasks...);
 }
 
 }  // namespace attnprep::kernels::cuda

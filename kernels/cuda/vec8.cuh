@@ -11,7 +11,7 @@
 
 namespace attnprep::kernels::cuda {
 
-inline constexpr int kChunk = 8;
+inline constexpr int kVecWidth = 8;
 
 inline constexpr uint32_t kPairSigns = 0x80008000;
 
@@ -109,18 +109,18 @@ struct Angles {
   }
 };
 
-struct Chunk {
-  float v[kChunk];
+struct Vec8 {
+  float v[kVecWidth];
 
-  ATTNPREP_DEVICE static Chunk Join(float4 a, float4 b) {
+  ATTNPREP_DEVICE static Vec8 Join(float4 a, float4 b) {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
-  ATTNPREP_DEVICE static Chunk Join(float2 a, float2 b, float2 c, float2 d) {
+  ATTNPREP_DEVICE static Vec8 Join(float2 a, float2 b, float2 c, float2 d) {
     return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
   }
 
   template <Half kHalf = Half::kBf16>
-  ATTNPREP_DEVICE static Chunk Unpack(uint4 bits) {
+  ATTNPREP_DEVICE static Vec8 Unpack(uint4 bits) {
     return Join(UnpackPair<kHalf>(bits.x), UnpackPair<kHalf>(bits.y), UnpackPair<kHalf>(bits.z),
                 UnpackPair<kHalf>(bits.w));
   }
@@ -131,7 +131,7 @@ struct Chunk {
             PackPair<kHalf>(v[6], v[7])};
   }
 
-  ATTNPREP_DEVICE static Chunk FromE4m3(uint2 bits) {
+  ATTNPREP_DEVICE static Vec8 FromE4m3(uint2 bits) {
     const auto pair = [](uint32_t two) {
       return __half22float2(__nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3));
     };
@@ -146,52 +146,52 @@ struct Chunk {
   ATTNPREP_DEVICE float Amax() const {
     float amax = fabsf(v[0]);
 #pragma unroll
-    for (int i = 1; i < kChunk; ++i) amax = MaxOrNan(amax, fabsf(v[i]));
+    for (int i = 1; i < kVecWidth; ++i) amax = MaxOrNan(amax, fabsf(v[i]));
     return amax;
   }
 
-  ATTNPREP_DEVICE Chunk Times(float gain) const {
-    Chunk result;
+  ATTNPREP_DEVICE Vec8 Times(float gain) const {
+    Vec8 result;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) result.v[i] = v[i] * gain;
+    for (int i = 0; i < kVecWidth; ++i) result.v[i] = v[i] * gain;
     return result;
   }
 
-  ATTNPREP_DEVICE Chunk Over(const Scale& scale) const {
+  ATTNPREP_DEVICE Vec8 Over(const Scale& scale) const {
     if (scale.power_of_two) return Times(scale.Inverse());
-    Chunk result;
+    Vec8 result;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) result.v[i] = v[i] / scale.value;
+    for (int i = 0; i < kVecWidth; ++i) result.v[i] = v[i] / scale.value;
     return result;
   }
 
   // Turns adjacent pairs.
   ATTNPREP_DEVICE void Rotate(const Angles& angles) {
-    Turn(v[0], v[1], angles.cos.x, angles.sin.x);
-    Turn(v[2], v[3], angles.cos.y, angles.sin.y);
-    Turn(v[4], v[5], angles.cos.z, angles.sin.z);
-    Turn(v[6], v[7], angles.cos.w, angles.sin.w);
+    RotatePair(v[0], v[1], angles.cos.x, angles.sin.x);
+    RotatePair(v[2], v[3], angles.cos.y, angles.sin.y);
+    RotatePair(v[4], v[5], angles.cos.z, angles.sin.z);
+    RotatePair(v[6], v[7], angles.cos.w, angles.sin.w);
   }
 };
 
 // Turns the adjacent pairs of eight bf16 values.
 ATTNPREP_DEVICE uint4 Rotated(uint4 bf16, const Angles& angles) {
-  Chunk chunk = Chunk::Unpack(bf16);
-  chunk.Rotate(angles);
-  return chunk.Pack();
+  Vec8 vec = Vec8::Unpack(bf16);
+  vec.Rotate(angles);
+  return vec.Pack();
 }
 
-// This lane's chunk of a 64-value rotary part in bf16, rotated if there is a table.
+// This lane's Vec8 of a 64-value rotary part in bf16, rotated if there is a table.
 ATTNPREP_DEVICE uint4 Rotated(uint4 packed, const RopeTable& rope, const Angles& angles) {
   return rope.data ? Rotated(packed, angles) : packed;
 }
 
 // The same in fp32, rounded to bf16 unless `round_once`.
-ATTNPREP_DEVICE Chunk Rotated(uint4 packed, const RopeTable& rope, const Angles& angles,
-                              bool round_once) {
-  Chunk chunk = Chunk::Unpack(packed);
-  if (rope.data) chunk.Rotate(angles);
-  return round_once ? chunk : Chunk::Unpack(chunk.Pack());
+ATTNPREP_DEVICE Vec8 Rotated(uint4 packed, const RopeTable& rope, const Angles& angles,
+                             bool round_once) {
+  Vec8 vec = Vec8::Unpack(packed);
+  if (rope.data) vec.Rotate(angles);
+  return round_once ? vec : Vec8::Unpack(vec.Pack());
 }
 
 // Eight bf16 values over `scale` as e2m1, for which Hopper has no instruction.

@@ -8,7 +8,7 @@
 
 namespace attnprep::kernels::cuda {
 
-struct Quad {
+struct WarpIndexRow {
   float v[4];
 
   // Of this lane's first value. The order is the one in which Hadamard's product takes them.
@@ -17,9 +17,13 @@ struct Quad {
   ATTNPREP_DEVICE static uint2 LoadBf16(const std::byte* row) {
     return Read<uint2>(row + 2 * Column());
   }
-  ATTNPREP_DEVICE static Quad Of(float4 values) { return {values.x, values.y, values.z, values.w}; }
-  ATTNPREP_DEVICE static Quad Of(float2 low, float2 high) { return {low.x, low.y, high.x, high.y}; }
-  ATTNPREP_DEVICE static Quad Unpack(uint2 bits) {
+  ATTNPREP_DEVICE static WarpIndexRow Of(float4 values) {
+    return {values.x, values.y, values.z, values.w};
+  }
+  ATTNPREP_DEVICE static WarpIndexRow Of(float2 low, float2 high) {
+    return {low.x, low.y, high.x, high.y};
+  }
+  ATTNPREP_DEVICE static WarpIndexRow Unpack(uint2 bits) {
     return Of(UnpackPair<Half::kBf16>(bits.x), UnpackPair<Half::kBf16>(bits.y));
   }
   ATTNPREP_DEVICE uint2 Pack() const {
@@ -31,10 +35,10 @@ struct Quad {
 
   // The row whose value i is `f(i)`.
   template <typename F>
-  ATTNPREP_DEVICE static Quad Make(F f) {
+  ATTNPREP_DEVICE static WarpIndexRow Make(F f) {
     return {f(0), f(1), f(2), f(3)};
   }
-  ATTNPREP_DEVICE Quad Times(float gain) const {
+  ATTNPREP_DEVICE WarpIndexRow Times(float gain) const {
     return Make([&](int i) { return v[i] * gain; });
   }
   ATTNPREP_DEVICE float LaneAmax() const {
@@ -49,24 +53,24 @@ struct Quad {
 class KeyNorm {
  public:
   ATTNPREP_DEVICE explicit KeyNorm(const Norm& norm) : norm_(norm) {
-    if (norm.weight.data) weight_ = {norm.weight, Quad::Column()};
-    if (norm.bias.data) bias_ = {norm.bias, Quad::Column()};
+    if (norm.weight.data) weight_ = {norm.weight, WarpIndexRow::Column()};
+    if (norm.bias.data) bias_ = {norm.bias, WarpIndexRow::Column()};
   }
 
   ATTNPREP_DEVICE uint2 Apply(uint2 key) const {
     return norm_.weight.data ? Unrounded(key).Pack() : key;
   }
 
-  ATTNPREP_DEVICE Quad Unrounded(uint2 key) const {
-    const Quad x = Quad::Unpack(key);
+  ATTNPREP_DEVICE WarpIndexRow Unrounded(uint2 key) const {
+    const WarpIndexRow x = WarpIndexRow::Unpack(key);
     if (!norm_.weight.data) return x;
     const float mean =
         SumOver<kWarpLanes>((x.v[0] + x.v[1]) + (x.v[2] + x.v[3])) * (1.0f / kIndexWidth);
-    const Quad centred = Quad::Make([&](int i) { return x.v[i] - mean; });
-    const Quad unit = centred.Times(InverseRms<kIndexWidth>(centred.Squares(), norm_.eps));
-    const Quad weight = Quad::Of(weight_.Get(norm_.weight.bf16));
-    const Quad bias = Quad::Of(bias_.Get(norm_.bias.bf16));
-    return Quad::Make([&](int i) { return fmaf(unit.v[i], weight.v[i], bias.v[i]); });
+    const WarpIndexRow centred = WarpIndexRow::Make([&](int i) { return x.v[i] - mean; });
+    const WarpIndexRow unit = centred.Times(InverseRms<kIndexWidth>(centred.Squares(), norm_.eps));
+    const WarpIndexRow weight = WarpIndexRow::Of(weight_.Get(norm_.weight.bf16));
+    const WarpIndexRow bias = WarpIndexRow::Of(bias_.Get(norm_.bias.bf16));
+    return WarpIndexRow::Make([&](int i) { return fmaf(unit.v[i], weight.v[i], bias.v[i]); });
   }
 
  private:
@@ -76,21 +80,22 @@ class KeyNorm {
 };
 
 // Any of the rotations of an index row. Each value becomes itself times a cosine plus its partner
-// times a signed sine, as in Turn.
-class QuadRotation {
+// times a signed sine, as in RotatePair.
+class WarpIndexRotation {
  public:
-  ATTNPREP_DEVICE QuadRotation(Rotation rotation, const RopeTable& table)
+  ATTNPREP_DEVICE WarpIndexRotation(Rotation rotation, const RopeTable& table)
       : table_(table), rotation_(rotation) {}
 
   // Where this lane's angles are. Null if it does not turn, as outside the table.
   ATTNPREP_DEVICE const std::byte* AnglesAt(int64_t position) const {
-    const bool turns = (rotation_ != Rotation::kNone) & table_.Covers(position) &
-                       ((Quad::Column() >= kRopeWidth) == (rotation_ == Rotation::kLastAdjacent));
-    const int offset = (Quad::Column() >> !split()) % kPairs * (table_.bf16 ? 2 : 4);
+    const bool turns =
+        (rotation_ != Rotation::kNone) & table_.Covers(position) &
+        ((WarpIndexRow::Column() >= kRopeWidth) == (rotation_ == Rotation::kLastAdjacent));
+    const int offset = (WarpIndexRow::Column() >> !split()) % kPairs * (table_.bf16 ? 2 : 4);
     return turns ? table_.At(position).data + offset : nullptr;
   }
 
-  ATTNPREP_DEVICE QuadRotation Load(const std::byte* at) {
+  ATTNPREP_DEVICE WarpIndexRotation Load(const std::byte* at) {
     turns_ = at;
     const Floats angles = {at, table_.bf16};
 #pragma unroll
@@ -103,19 +108,19 @@ class QuadRotation {
     return *this;
   }
 
-  ATTNPREP_DEVICE Quad Apply(const Quad& row) const {
-    const Quad cos = Quad::Of(cos_[0].Get(table_.bf16), cos_[1].Get(table_.bf16));
-    const Quad sin = Quad::Of(sin_[0].Get(table_.bf16), sin_[1].Get(table_.bf16));
+  ATTNPREP_DEVICE WarpIndexRow Apply(const WarpIndexRow& row) const {
+    const WarpIndexRow cos = WarpIndexRow::Of(cos_[0].Get(table_.bf16), cos_[1].Get(table_.bf16));
+    const WarpIndexRow sin = WarpIndexRow::Of(sin_[0].Get(table_.bf16), sin_[1].Get(table_.bf16));
     const auto turn = [&](int i, float partner, float c, float s) {
       return turns_ ? fmaf(row.v[i], c, partner * s) : row.v[i];
     };
     if (!split()) {
-      return Quad::Make([&](int i) {
+      return WarpIndexRow::Make([&](int i) {
         return turn(i, row.v[i ^ 1], cos.v[i / 2], i % 2 ? sin.v[i / 2] : -sin.v[i / 2]);
       });
     }
-    const bool first = Quad::Column() < kPairs;
-    return Quad::Make([&](int i) {
+    const bool first = WarpIndexRow::Column() < kPairs;
+    return WarpIndexRow::Make([&](int i) {
       return turn(i, __shfl_xor_sync(kAllLanes, row.v[i], 8), cos.v[i],
                   first ? -sin.v[i] : sin.v[i]);
     });
@@ -137,22 +142,22 @@ class QuadRotation {
 ATTNPREP_DEVICE uint2 Hadamard(uint2 packed) {
   const uint4 a = {packed.x, packed.y, 0, 0};
   const float4 low = TimesHadamard16(a, false), high = TimesHadamard16(a, true);
-  Quad row = {low.x, low.y, high.x, high.y};
+  WarpIndexRow row = {low.x, low.y, high.x, high.y};
 #pragma unroll
   for (const int lanes : {4, 16, 8})
-    row = Quad::Make([&](int i) { return Butterfly(row.v[i], lanes); });
+    row = WarpIndexRow::Make([&](int i) { return Butterfly(row.v[i], lanes); });
   return row.Times(kHadamardGain).Pack();
 }
 
 // These are as for an IndexRow.
-ATTNPREP_DEVICE Quantized StoreIndexFp8(Quad row, float amax, ScaleRule rule, RowAddress to,
+ATTNPREP_DEVICE Quantized StoreIndexFp8(WarpIndexRow row, float amax, ScaleRule rule, RowAddress to,
                                         bool live) {
   const Scale scale = Scale::ForE4m3(rule, amax);
   row = scale.power_of_two ? row.Times(scale.Inverse())
-                           : Quad::Make([&](int i) { return row.v[i] / scale.value; });
+                           : WarpIndexRow::Make([&](int i) { return row.v[i] / scale.value; });
   if (live) {
-    Write(to.values + Quad::Column(), PackE4m3(row.v[0], row.v[1]) | PackE4m3(row.v[2], row.v[3])
-                                                                         << 16);
+    Write(to.values + WarpIndexRow::Column(),
+          PackE4m3(row.v[0], row.v[1]) | PackE4m3(row.v[2], row.v[3]) << 16);
   }
   if (live & (to.scales != nullptr) & (Lane() == 0)) Write(to.scales, scale.value);
   return {scale.value, IsFinite(amax)};
@@ -160,28 +165,28 @@ ATTNPREP_DEVICE Quantized StoreIndexFp8(Quad row, float amax, ScaleRule rule, Ro
 
 ATTNPREP_DEVICE Quantized StoreIndex(uint2 packed, const Encoding& encoding, RowAddress to,
                                      bool live) {
-  const int column = Quad::Column();
+  const int column = WarpIndexRow::Column();
   if (encoding.hadamard) packed = Hadamard(packed);
   const float amax = AmaxOfPair(LargerMagnitudes(packed.x, packed.y));
   const float row_amax = MaxOverWarp(amax);
   if (encoding.format == PageFormat::kIndexFp8)
-    return StoreIndexFp8(Quad::Unpack(packed), row_amax, encoding.rule, to, live);
+    return StoreIndexFp8(WarpIndexRow::Unpack(packed), row_amax, encoding.rule, to, live);
   const Scale scale = Scale::ForE2m1(MaxOver<kMxGroup / 4>(amax));
   if (live) Write<uint16_t>(to.values + column / 2, ToE2m1({packed.x, packed.y, 0, 0}, scale));
   if (live && column % kMxGroup == 0) Write(to.scales + column / kMxGroup, scale.Ue8m0());
   return {1, IsFinite(row_amax)};
 }
 
-ATTNPREP_DEVICE Quantized StoreRotated(Quad row, const QuadRotation& rotation,
+ATTNPREP_DEVICE Quantized StoreRotated(WarpIndexRow row, const WarpIndexRotation& rotation,
                                        const Encoding& encoding, RowAddress to, bool live) {
   row = rotation.Apply(row);
   if (!encoding.round_once) return StoreIndex(row.Pack(), encoding, to, live);
   return StoreIndexFp8(row, MaxOverWarp(row.LaneAmax()), encoding.rule, to, live);
 }
 
-ATTNPREP_DEVICE Quantized StoreRotated(uint2 packed, const QuadRotation& rotation,
+ATTNPREP_DEVICE Quantized StoreRotated(uint2 packed, const WarpIndexRotation& rotation,
                                        const Encoding& encoding, RowAddress to, bool live) {
-  return StoreRotated(Quad::Unpack(packed), rotation, encoding, to, live);
+  return StoreRotated(WarpIndexRow::Unpack(packed), rotation, encoding, to, live);
 }
 
 }  // namespace attnprep::kernels::cuda

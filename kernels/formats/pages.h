@@ -113,26 +113,26 @@ struct Pages {
   }
 
   // Where to write `slot`: nowhere for padding, a bad slot or a ban. Threads that share a row all
-  // ask, and one of them is the `reporter` of faults.
+  // ask, and one of them is the leader, which counts faults.
   ATTNPREP_HD RowAddress ForWrite(int64_t slot, Bans bans, const Context& context,
-                                  bool reporter) const {
+                                  bool is_leader) const {
     const bool writes = Has(slot) & !bans.aborted & !bans.foreign;
-    context.CountIf((slot >= slots) & reporter, Fault::kSlot);
-    context.CountIf(bans.foreign & Has(slot) & reporter, Fault::kStep);
+    context.CountIf((slot >= slots) & is_leader, Fault::kSlot);
+    context.CountIf(bans.foreign & Has(slot) & is_leader, Fault::kStep);
     const RowAddress row = At(writes ? slot : 0);
     return {writes ? row.values : nullptr, row.scales};
   }
   ATTNPREP_HD RowAddress ForWrite(int64_t slot, const Context& context,
-                                  bool reporter = true) const {
-    return ForWrite(slot, BansOf(context), context, reporter);
+                                  bool is_leader = true) const {
+    return ForWrite(slot, BansOf(context), context, is_leader);
   }
 };
 
 // A lookup gives a slot, kNone, or a fault as a number below kNone.
 inline constexpr int32_t kNone = -1;
 ATTNPREP_HD constexpr int32_t Failed(Fault fault) { return -2 - static_cast<int>(fault); }
-ATTNPREP_HD void CountIfFailed(int32_t result, const Context& context, bool reporter = true) {
-  context.CountIf((result < kNone) & reporter, static_cast<Fault>(-2 - result));
+ATTNPREP_HD void CountIfFailed(int32_t result, const Context& context, bool is_leader = true) {
+  context.CountIf((result < kNone) & is_leader, static_cast<Fault>(-2 - result));
 }
 
 struct BlockTable {

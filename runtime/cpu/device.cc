@@ -62,7 +62,7 @@ class CpuStream final : public Stream {
   }
 
   absl::Status Launch(const kernels::Program& program, const kernels::Context& context,
-                      const kernels::Signal& signal) override {
+                      const kernels::CompletionFlag& signal) override {
     return Enqueue([=] { kernels::RunOnCpu(program, context, signal); });
   }
 

@@ -60,7 +60,7 @@ class CudaStream final : public Stream {
   }
 
   absl::Status Launch(const kernels::Program& program, const kernels::Context& context,
-                      const kernels::Signal& signal) override {
+                      const kernels::CompletionFlag& signal) override {
     const int error = kernels::LaunchOnCuda(program, context, Use(), signal);
     return CudaStatus(static_cast<cudaError_t>(error), "a kernel launch");
   }

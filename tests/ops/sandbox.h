@@ -48,7 +48,7 @@ class Sandbox : public runtime::Resolver {
     bool strided = false;  // Tensors get gaps between rows, and views between pages.
     bool wild = false;     // Some integers of every input are replaced by ones far out of range.
     bool large = false;    // Scenarios choose sizes that take the kernels for prefill.
-    bool usual = false;    // Scenarios choose the settings for which kernels have a usual form.
+    bool usual = false;    // Scenarios choose the settings for which kernels are specialized.
   };
 
   explicit Sandbox(const std::string& device) : Sandbox(device, 1, {}) {}

@@ -9,7 +9,7 @@ using testing::Key;
 
 class StateTest : public DeviceTest {
  protected:
-  // Runs `body` for each compressor, in the GPU's general and usual forms.
+  // Runs `body` for each compressor, in the GPU's general and specialized kernels.
   void ForEachKind(const std::function<void(Sandbox&, Kind, int ratio)>& body) {
     for (const Kind kind : kKinds) {
       for (const bool usual : {false, true}) {

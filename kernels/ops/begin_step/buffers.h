@@ -9,7 +9,7 @@
 namespace attnprep::kernels {
 
 // Some threads that share a loop. On the CPU there is one.
-struct Team {
+struct ThreadGroup {
   uint32_t thread = 0;
   uint32_t threads = 1;
 };
@@ -43,12 +43,12 @@ struct StepBuffers {
   }
 
   // Lets only `writer` write the views from now on, or with 0 nobody.
-  ATTNPREP_HD void Admit(uint32_t writer, Team team) const {
-    for (uint32_t v = team.thread; v < shape.views; v += team.threads) {
+  ATTNPREP_HD void Admit(uint32_t writer, ThreadGroup thread_group) const {
+    for (uint32_t v = thread_group.thread; v < shape.views; v += thread_group.threads) {
       records[v].engine = writer;
       records[v].tokens = records[v].rescaled = 0;
     }
-    if (team.thread == 0) progress().engine = writer;
+    if (thread_group.thread == 0) progress().engine = writer;
   }
 };
 

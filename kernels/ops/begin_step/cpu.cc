@@ -4,11 +4,11 @@ namespace attnprep::kernels::cpu {
 
 void Run(const BeginStep& p, const Context& context) {
   const BeginStep::Slot slot = p.Open();
-  const BeginStep::Claim claim = p.Judge(slot, context);
+  const BeginStep::Claim claim = p.ClaimOf(slot, context);
   p.Record(claim, slot, p.progress().engine == p.engine, context, {});
   if (!BeginStep::Expands(claim)) return;
   for (uint32_t b = 0; b < slot.header.padded_sequences; ++b) {
-    const StepRequest request = p.Request(slot, b, context, /*reporter=*/true);
+    const StepRequest request = p.Request(slot, b, context, /*is_leader=*/true);
     p.Clear(request, b, {});
     p.Place(slot, request, b, {});
     p.Finish(request, b, {});

@@ -13,30 +13,30 @@ struct BeginStepTask : Task<BeginStep> {
       : Task{.blocks = std::max(params.shape.sequences, kLeastBlocks), .p = params} {}
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    const Team team = {threadIdx.x, kThreads};
+    const ThreadGroup thread_group = {threadIdx.x, kThreads};
     const BeginStep::Slot slot = p.Open();
-    const BeginStep::Claim claim = p.Judge(slot, context);
+    const BeginStep::Claim claim = p.ClaimOf(slot, context);
     const bool had_begun = p.progress().engine == p.engine;
     const bool expands = __syncthreads_and(BeginStep::Expands(claim));
-    if (block == blocks - 1) p.Record(claim, slot, had_begun, context, team);
+    if (block == blocks - 1) p.Record(claim, slot, had_begun, context, thread_group);
     if (!expands) return;
     const bool has_request = block < slot.header.padded_sequences;
     const StepRequest request = p.Request(slot, block, context, threadIdx.x == 0);
-    if (has_request) p.Clear(request, block, team);
+    if (has_request) p.Clear(request, block, thread_group);
     __syncthreads();
-    if (has_request) p.Place(slot, request, block, team);
+    if (has_request) p.Place(slot, request, block, thread_group);
     __syncthreads();
-    if (has_request) p.Finish(request, block, team);
+    if (has_request) p.Finish(request, block, thread_group);
     p.Pad(slot, {block * kThreads + threadIdx.x, blocks * kThreads});
     for (uint32_t item = block; item < slot.header.copies * p.shape.views; item += blocks) {
-      p.Copy(slot, item, context, team);
+      p.Copy(slot, item, context, thread_group);
     }
   }
 };
 
 }  // namespace
 
-int Launch(const BeginStep& p, const Destination& to) {
+int Launch(const BeginStep& p, const LaunchTarget& to) {
   return LaunchNotingCapture(to, BeginStepTask(p));
 }
 

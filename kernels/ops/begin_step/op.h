@@ -45,7 +45,7 @@ struct BeginStep : StepBuffers {
   }
 
   // Nothing that Record writes changes the answer, so each block of a launch can ask for itself.
-  ATTNPREP_HD Claim Judge(const Slot& slot, const Context& context) const {
+  ATTNPREP_HD Claim ClaimOf(const Slot& slot, const Context& context) const {
     if (slot.header.step == 0) return Claim::kNoStep;
     if (meant != 0 && !context.replayed)
       return meant == slot.header.step ? Claim::kGranted : Claim::kRefused;
@@ -58,13 +58,13 @@ struct BeginStep : StepBuffers {
     return claim == Claim::kNoStep || claim == Claim::kGranted;
   }
 
-  // One team calls it. `had_begun` says that the open step was this engine's before.
+  // One thread group calls it. `had_begun` says that the open step was this engine's before.
   ATTNPREP_HD void Record(Claim claim, const Slot& slot, bool had_begun, const Context& context,
-                          Team team) const {
-    if (claim == Claim::kGranted) Admit(engine, team);
+                          ThreadGroup thread_group) const {
+    if (claim == Claim::kGranted) Admit(engine, thread_group);
     // Or its layers would write one step's rows into the slots of another.
-    if (claim == Claim::kRefused && had_begun) Admit(0, team);
-    if (team.thread != 0 || claim == Claim::kNoStep) return;
+    if (claim == Claim::kRefused && had_begun) Admit(0, thread_group);
+    if (thread_group.thread != 0 || claim == Claim::kNoStep) return;
     StepProgress& p = progress();
     context.CountIf(claim != Claim::kGranted, Fault::kStep);
     if (claim == Claim::kRefused) p.refused = 1;
@@ -82,7 +82,7 @@ struct BeginStep : StepBuffers {
 
   // Request b, or one without tokens.
   ATTNPREP_HD StepRequest Request(const Slot& slot, uint32_t b, const Context& context,
-                                  bool reporter) const {
+                                  bool is_leader) const {
     const StepRequest padding = {.first_token = slot.header.tokens};
     if (b >= slot.header.sequences) return padding;
     const StepRequest r = slot.requests[b];
@@ -92,28 +92,31 @@ struct BeginStep : StepBuffers {
         uint64_t{r.start} + r.tokens <= uint64_t{pool.table_width} << pool.page_shift) {
       return r;
     }
-    if (reporter) context.Count(Fault::kRequest);
+    if (is_leader) context.Count(Fault::kRequest);
     return padding;
   }
 
-  // A request takes Clear, Place and Finish in turn, each once the whole team has done the last.
-  ATTNPREP_HD void Clear(const StepRequest& r, uint32_t b, Team team) const {
-    if (team.thread == 0) {
+  // A request takes Clear, Place and Finish in turn, each once the whole thread group has done the
+  // last.
+  ATTNPREP_HD void Clear(const StepRequest& r, uint32_t b, ThreadGroup thread_group) const {
+    if (thread_group.thread == 0) {
       At<int32_t>(layout.query_starts)[b] = r.first_token;
       At<int32_t>(layout.seq_lens)[b] = r.start + r.tokens;
     }
-    for (uint32_t i = team.thread; i < r.tokens; i += team.threads) {
+    for (uint32_t i = thread_group.thread; i < r.tokens; i += thread_group.threads) {
       SetToken(r.first_token + i, r.start + i, b);
     }
     for (uint32_t p = kContextPool + 1; p < shape.pools; ++p) {
-      for (uint32_t i = team.thread; i < shape.pool[p].table_width; i += team.threads) {
+      for (uint32_t i = thread_group.thread; i < shape.pool[p].table_width;
+           i += thread_group.threads) {
         Table(p, b)[i] = -1;
       }
     }
   }
 
-  ATTNPREP_HD void Place(const Slot& slot, const StepRequest& r, uint32_t b, Team team) const {
-    for (uint32_t i = team.thread; i < r.entries; i += team.threads) {
+  ATTNPREP_HD void Place(const Slot& slot, const StepRequest& r, uint32_t b,
+                         ThreadGroup thread_group) const {
+    for (uint32_t i = thread_group.thread; i < r.entries; i += thread_group.threads) {
       const PageEntry entry = slot.entries[r.first_entry + i];
       if (entry.pool >= shape.pools) continue;
       const StepShape::Pool& pool = shape.pool[entry.pool];
@@ -134,15 +137,15 @@ struct BeginStep : StepBuffers {
     }
   }
 
-  ATTNPREP_HD void Finish(const StepRequest& r, uint32_t b, Team team) const {
+  ATTNPREP_HD void Finish(const StepRequest& r, uint32_t b, ThreadGroup thread_group) const {
     const StepShape::Pool& pool = shape.pool[kContextPool];
     const int32_t* context_pages = ContextPages(r);
     const uint32_t mask = (1U << pool.page_shift) - 1;
     const uint32_t used = (r.start + r.tokens + mask) >> pool.page_shift;
-    for (uint32_t i = team.thread; i < pool.table_width; i += team.threads) {
+    for (uint32_t i = thread_group.thread; i < pool.table_width; i += thread_group.threads) {
       Table(kContextPool, b)[i] = i < used ? context_pages[i] : -1;
     }
-    for (uint32_t i = team.thread; i < r.tokens; i += team.threads) {
+    for (uint32_t i = thread_group.thread; i < r.tokens; i += thread_group.threads) {
       const uint32_t position = r.start + i;
       At<int64_t>(layout.slots[kContextPool])[r.first_token + i] =
           (int64_t{context_pages[position >> pool.page_shift]} << pool.page_shift) +
@@ -151,23 +154,26 @@ struct BeginStep : StepBuffers {
   }
 
   // All that belongs to no request.
-  ATTNPREP_HD void Pad(const Slot& slot, Team team) const {
+  ATTNPREP_HD void Pad(const Slot& slot, ThreadGroup thread_group) const {
     const StepHeader& h = slot.header;
-    if (team.thread == 0) At<int32_t>(layout.query_starts)[h.padded_sequences] = h.tokens;
-    for (uint32_t t = h.tokens + team.thread; t < h.padded_tokens; t += team.threads) {
+    if (thread_group.thread == 0) At<int32_t>(layout.query_starts)[h.padded_sequences] = h.tokens;
+    for (uint32_t t = h.tokens + thread_group.thread; t < h.padded_tokens;
+         t += thread_group.threads) {
       SetToken(t, 0, -1);
     }
   }
 
   // One view's part of one copy. `item` is below header.copies * shape.views.
-  ATTNPREP_HD void Copy(const Slot& slot, uint32_t item, const Context& context, Team team) const {
+  ATTNPREP_HD void Copy(const Slot& slot, uint32_t item, const Context& context,
+                        ThreadGroup thread_group) const {
     const PageCopy copy = slot.copies[item / shape.views];
     const StepView view = View(item % shape.views);
     if (view.pool != copy.pool || context.Aborted()) return;
     const auto* from = reinterpret_cast<const PageVector*>(Page(view, copy.from));
     auto* to = reinterpret_cast<PageVector*>(Page(view, copy.to));
-    if (!from || !to) return context.CountIf(team.thread == 0, Fault::kPage);
-    for (uint32_t i = team.thread; i < view.page_bytes / sizeof(PageVector); i += team.threads) {
+    if (!from || !to) return context.CountIf(thread_group.thread == 0, Fault::kPage);
+    for (uint32_t i = thread_group.thread; i < view.page_bytes / sizeof(PageVector);
+         i += thread_group.threads) {
       to[i] = from[i];
     }
   }
@@ -184,7 +190,7 @@ namespace cpu {
 void Run(const BeginStep& p, const Context& context);
 }
 namespace cuda {
-int Launch(const BeginStep& p, const Destination& to);
+int Launch(const BeginStep& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

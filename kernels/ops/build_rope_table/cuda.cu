@@ -19,7 +19,7 @@ struct BuildRopeTableTask : Task<BuildRopeTable> {
 
 }  // namespace
 
-int Launch(const BuildRopeTable& p, const Destination& to) {
+int Launch(const BuildRopeTable& p, const LaunchTarget& to) {
   return LaunchTasks(to, BuildRopeTableTask(p));
 }
 

@@ -28,7 +28,7 @@ namespace cpu {
 void Run(const BuildRopeTable& p, const Context& context);
 }
 namespace cuda {
-int Launch(const BuildRopeTable& p, const Destination& to);
+int Launch(const BuildRopeTable& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

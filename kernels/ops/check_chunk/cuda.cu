@@ -3,7 +3,7 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const CheckChunk& p, const Destination& to) {
+int Launch(const CheckChunk& p, const LaunchTarget& to) {
   return LaunchTasks(to, ItemsTask<CheckChunk>(p));
 }
 

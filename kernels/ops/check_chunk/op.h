@@ -54,7 +54,7 @@ namespace cpu {
 void Run(const CheckChunk& p, const Context& context);
 }
 namespace cuda {
-int Launch(const CheckChunk& p, const Destination& to);
+int Launch(const CheckChunk& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

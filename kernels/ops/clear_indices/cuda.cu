@@ -2,7 +2,7 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const ClearIndices& p, const Destination& to) {
+int Launch(const ClearIndices& p, const LaunchTarget& to) {
   return LaunchTasks(to, ClearIndicesTask(p));
 }
 

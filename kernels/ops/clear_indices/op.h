@@ -17,7 +17,7 @@ namespace cpu {
 void Run(const ClearIndices& p, const Context& context);
 }
 namespace cuda {
-int Launch(const ClearIndices& p, const Destination& to);
+int Launch(const ClearIndices& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

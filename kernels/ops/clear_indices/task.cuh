@@ -12,7 +12,7 @@ struct ClearIndicesTask : Task<ClearIndices> {
   explicit ClearIndicesTask(const Params& params)
       : Task{.blocks = static_cast<uint32_t>(params.tokens), .p = params} {}
 
-  ATTNPREP_HD void Describe(Form&) {}
+  ATTNPREP_HD void Assume(Assumptions&) {}
 
   ATTNPREP_DEVICE void Run(const Context&, uint32_t token) const {
     int32_t* row = p.out.At<int32_t>(token);

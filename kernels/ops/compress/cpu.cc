@@ -27,7 +27,7 @@ Pool PoolOnline(const Compress& p, const Token& token, const Context& context) {
   int fresh = 1;
   while (fresh <= place && p.groups.InStep(token, -fresh)) ++fresh;
   Pool pool(kKvWidth);
-  const int32_t slot = p.groups.Saved(token, fresh, context, /*reporter=*/true, fresh <= place);
+  const int32_t slot = p.groups.Saved(token, fresh, context, /*is_leader=*/true, fresh <= place);
   pool.Check(p.groups, slot, token, fresh, context);
   if (const float* state = p.groups.StateAt(slot)) pool.Load(state);
   for (int back = fresh - 1; back >= 0; --back) {

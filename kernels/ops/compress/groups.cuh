@@ -37,9 +37,9 @@ class Workers {
 
   ATTNPREP_HD bool ManyTokensEach() const { return each_ > 1; }
 
-  ATTNPREP_HD void OneTokenEach(Form& form) {
-    form.Is(each_, 1);
-    form.Is(between_workers_, 1);
+  ATTNPREP_HD void OneTokenEach(Assumptions& assumptions) {
+    assumptions.Is(each_, 1);
+    assumptions.Is(between_workers_, 1);
   }
 
   // Calls `work(t)` with the whole warp for the worker's tokens. It may leave out those that
@@ -72,12 +72,13 @@ class Workers {
   int32_t between_tokens_ = 1;
 };
 
-ATTNPREP_HD void DescribeGroups(Groups& groups, int32_t ratio, bool overlap, Form& form) {
-  form.Is(groups.ratio, ratio);
-  form.Is(groups.overlap, overlap);
-  form.Dense(groups.positions, groups.requests, groups.slots, groups.state_slots);
-  form.Direct(groups.state_table);
-  if (ratio == 4) form.Is(groups.state.encoding.format, PageFormat::kState);
+ATTNPREP_HD void AssumeGroups(Groups& groups, int32_t ratio, bool overlap,
+                              Assumptions& assumptions) {
+  assumptions.Is(groups.ratio, ratio);
+  assumptions.Is(groups.overlap, overlap);
+  assumptions.Dense(groups.positions, groups.requests, groups.slots, groups.state_slots);
+  assumptions.Direct(groups.state_table);
+  if (ratio == 4) assumptions.Is(groups.state.encoding.format, PageFormat::kState);
 }
 
 ATTNPREP_DEVICE void PrefetchRun(uint32_t worker, const Groups& groups) {
@@ -85,11 +86,11 @@ ATTNPREP_DEVICE void PrefetchRun(uint32_t worker, const Groups& groups) {
 }
 
 // Calls `save(load(t), state_row)` with the whole warp for each of the worker's tokens that is
-// saved. That returns the row's head to the `reporter`, which also keeps the stamps.
+// saved. That returns the row's head to the leader, which also keeps the stamps.
 template <typename Load, typename Save>
 ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, const Workers& workers, int32_t worker,
-                                  const Context& context, bool reporter, Load load, Save save) {
-  const bool stamps = __any_sync(kAllLanes, reporter);
+                                  const Context& context, bool is_leader, Load load, Save save) {
+  const bool stamps = __any_sync(kAllLanes, is_leader);
   const auto wanted = [&](int32_t t) {
     if (stamps) groups.StampIfSkipped(t, context);
     return groups.Saves(groups.At(t)) || groups.HasBadPosition(groups.At(t));
@@ -101,12 +102,12 @@ ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, const Workers& workers, 
     Pages::Bans bans = groups.state.BansOf(context);
     const bool saves = groups.Saves(token);
     bans.aborted |= !saves;
-    std::byte* to = groups.state.ForWrite(slot, bans, context, reporter & saves).values;
-    context.CountIf(groups.HasBadPosition(token) & reporter, Fault::kPosition);
+    std::byte* to = groups.state.ForWrite(slot, bans, context, is_leader & saves).values;
+    context.CountIf(groups.HasBadPosition(token) & is_leader, Fault::kPosition);
     if (to) {
       const uint64_t head = save(loaded, reinterpret_cast<float*>(to));
-      if (reporter) groups.Stamp(slot, token.position, head);
-    } else if (reporter) {
+      if (is_leader) groups.Stamp(slot, token.position, head);
+    } else if (is_leader) {
       groups.StampIfSkipped(t, context);
     }
   });
@@ -120,7 +121,7 @@ class RowSaver {
       : workers_(Workers::InTurns(groups.tokens)), parts_(groups.state.width / kPart) {}
 
   ATTNPREP_HD int32_t warps() const { return workers_.count() * parts_.value(); }
-  ATTNPREP_HD void OneTokenEach(Form& form) { workers_.OneTokenEach(form); }
+  ATTNPREP_HD void OneTokenEach(Assumptions& assumptions) { workers_.OneTokenEach(assumptions); }
 
   ATTNPREP_DEVICE void Run(const Compress& p, const Context& context, int32_t warp) const {
     const int column = parts_.Remainder(warp) * kPart + 4 * Lane();
@@ -156,7 +157,7 @@ class RowSaver {
 class Inspection {
  public:
   ATTNPREP_DEVICE Inspection(const Groups& groups, int32_t slot, int32_t position)
-      : position_(Computed(slot < 0 ? slot : position)) {
+      : position_(PinInRegister(slot < 0 ? slot : position)) {
     if (!groups.stamps || slot < 0) return;
     const int word = Lane() / kApart;
     const void* from = groups.stamps + slot;
@@ -165,13 +166,14 @@ class Inspection {
   }
 
   // Whether any lane's member lacks its state. The whole warp calls it.
-  ATTNPREP_DEVICE bool AnyLacks(const Groups& groups, const Context& context, bool reporter) const {
+  ATTNPREP_DEVICE bool AnyLacks(const Groups& groups, const Context& context,
+                                bool is_leader) const {
     const auto word = [&](int i) -> uint64_t {
       return __shfl_sync(kAllLanes, word_, Lane() % kApart + i * kApart);
     };
     Stamped found;
     if (groups.stamps) found = {word(0) | word(1) << 32, word(2) | word(3) << 32};
-    return __any_sync(kAllLanes, groups.Lacks(position_, found, position_, context, reporter));
+    return __any_sync(kAllLanes, groups.Lacks(position_, found, position_, context, is_leader));
   }
 
  private:

@@ -81,10 +81,10 @@ struct Groups {
   // The slot of the state saved for the token `back` positions earlier, or a fault. It is kNone
   // before position 0, and unless it is `wanted`.
   ATTNPREP_HD int32_t Saved(const Token& token, int32_t back, const Context& context,
-                            bool reporter = true, bool wanted = true) const {
+                            bool is_leader = true, bool wanted = true) const {
     const int64_t position = token.position - back;
     const int32_t slot = state_table.Find(token.request, position, wanted & IsPosition(position));
-    CountIfFailed(slot, context, reporter);
+    CountIfFailed(slot, context, is_leader);
     return slot;
   }
   // Null for a negative slot.
@@ -101,9 +101,9 @@ struct Groups {
   // Whether the state of `position` was wanted from `slot`, and is not there. Nothing that is
   // pooled from it may then be written.
   ATTNPREP_HD bool Lacks(int32_t slot, const Stamped& found, uint32_t position,
-                         const Context& context, bool reporter = true) const {
+                         const Context& context, bool is_leader = true) const {
     const bool stale = stamps && slot >= 0 && !found.Holds(position);
-    context.CountIf(stale & reporter, Fault::kState);
+    context.CountIf(stale & is_leader, Fault::kState);
     return stale | (slot < kNone);
   }
 

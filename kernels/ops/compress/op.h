@@ -33,9 +33,9 @@ struct Compress {
 
   // The kv_score row of the token `back` positions before `token`.
   ATTNPREP_HD Member MemberOf(const Groups::Token& token, int32_t back, const Context& context,
-                              bool reporter = true, bool wanted = true) const {
+                              bool is_leader = true, bool wanted = true) const {
     const bool in_step = groups.InStep(token, -back) & wanted;
-    const int32_t slot = groups.Saved(token, back, context, reporter, wanted & !in_step);
+    const int32_t slot = groups.Saved(token, back, context, is_leader, wanted & !in_step);
     return {in_step ? kv_score.At<float>(token.t - back) : groups.StateAt(slot), slot};
   }
 
@@ -52,7 +52,7 @@ namespace cpu {
 void Run(const Compress& p, const Context& context);
 }
 namespace cuda {
-int Launch(const Compress& p, const Destination& to);
+int Launch(const Compress& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

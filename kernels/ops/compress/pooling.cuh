@@ -125,7 +125,7 @@ class KvEmitter {
     const float gain = InverseRms<kKvWidth>(squares, p_.norm.eps);
     const float2 weight = weight_.Get(p_.norm.weight.bf16);
     float a = pooled.x * gain * weight.x, b = pooled.y * gain * weight.y;
-    if (rotary()) Turn(a, b, cos_.Get(p_.rope.bf16), sin_.Get(p_.rope.bf16));
+    if (rotary()) RotatePair(a, b, cos_.Get(p_.rope.bf16), sin_.Get(p_.rope.bf16));
     Store(PackPair<Half::kBf16>(a, b));
     // What only the weights spoil is counted by each part that it is in.
     const bool spoiled = __any_sync(kAllLanes, !(IsFinite(a) & IsFinite(b)));
@@ -165,17 +165,18 @@ class IndexEmitter {
  public:
   ATTNPREP_DEVICE IndexEmitter(const Compress& p, const Placement& output)
       : p_(p),
-        weight_(p.norm.weight, Quad::Column()),
+        weight_(p.norm.weight, WarpIndexRow::Column()),
         rotation_(Rotation::kLastAdjacent, p.rope),
         to_(output.to) {
     rotation_.Load(rotation_.AnglesAt(output.position));
   }
 
-  ATTNPREP_DEVICE void Emit(const Quad& pooled, const Context& context) const {
+  ATTNPREP_DEVICE void Emit(const WarpIndexRow& pooled, const Context& context) const {
     const float squares = pooled.Squares();
-    const Quad unit = pooled.Times(InverseRms<kIndexWidth>(squares, p_.norm.eps));
-    const Quad weight = Quad::Of(weight_.Get(p_.norm.weight.bf16));
-    const Quad row = rotation_.Apply(Quad::Make([&](int i) { return unit.v[i] * weight.v[i]; }));
+    const WarpIndexRow unit = pooled.Times(InverseRms<kIndexWidth>(squares, p_.norm.eps));
+    const WarpIndexRow weight = WarpIndexRow::Of(weight_.Get(p_.norm.weight.bf16));
+    const WarpIndexRow row =
+        rotation_.Apply(WarpIndexRow::Make([&](int i) { return unit.v[i] * weight.v[i]; }));
     const bool finite = StoreIndex(row.Pack(), p_.pages.encoding, to_, to_.values).finite;
     context.CountIf(!(IsFinite(squares) & finite) && to_.values && Lane() == 0, Fault::kNonFinite);
   }
@@ -183,7 +184,7 @@ class IndexEmitter {
  private:
   const Compress& p_;
   Loaded4 weight_;
-  QuadRotation rotation_;
+  WarpIndexRotation rotation_;
   RowAddress to_;
 };
 

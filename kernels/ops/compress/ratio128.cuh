@@ -1,8 +1,8 @@
 // The compressor of ratio 128.
 //
-// A whole group is 512 KB, which one SM takes ten microseconds to read. So a cluster of eight teams
-// pools it, 64 channels each, and they exchange only their sums of squares. In the online form a
-// short run of members, as in decoding, takes one block instead.
+// A whole group is 512 KB, which one SM takes ten microseconds to read. So a cluster of eight
+// thread groups pools it, 64 channels each, and they exchange only their sums of squares. In the
+// online form a short run of members, as in decoding, takes one block instead.
 #ifndef ATTNPREP_KERNELS_OPS_COMPRESS_RATIO128_CUH_
 #define ATTNPREP_KERNELS_OPS_COMPRESS_RATIO128_CUH_
 
@@ -11,15 +11,15 @@
 
 namespace attnprep::kernels::cuda {
 
-// A team is usually a block. But the GPU deals clusters of eight blocks unevenly, so for many
-// groups a block has four teams and an SM to itself. That is not for the online form.
-template <bool kFew, int kBlockTeams = 1>
+// A thread group is usually a block. But the GPU deals clusters of eight blocks unevenly, so for
+// many groups a block has four thread groups and an SM to itself. That is not for the online form.
+template <bool kFew, int kBlockThreadGroups = 1>
 struct Compress128Task : Task<Compress> {
   // With 48, as many clusters of eight fit the GPU at once as 8,192 tokens need.
-  static constexpr int kRegisters = kFew || kBlockTeams > 1 ? 64 : 48;
-  static constexpr int kThreads = kBlockTeams * kCompressorThreads;
-  static constexpr int kWarps = kCompressorThreads / kWarpLanes;  // Of a team.
-  static constexpr int kClusterBlocks = kClusterTeams / kBlockTeams;
+  static constexpr int kRegisters = kFew || kBlockThreadGroups > 1 ? 64 : 48;
+  static constexpr int kThreads = kBlockThreadGroups * kCompressorThreads;
+  static constexpr int kWarps = kCompressorThreads / kWarpLanes;  // Of a thread group.
+  static constexpr int kClusterBlocks = kClusterThreadGroups / kBlockThreadGroups;
   static constexpr int kRatio = 128;
   static constexpr int kBatch = 4;
   static constexpr int kWarpMembers = kRatio / kWarps;
@@ -27,7 +27,7 @@ struct Compress128Task : Task<Compress> {
   // Up to this many members are added one by one, so drafts give the same bits as single steps.
   static constexpr int kShortRun = kWarpLanes;
   static_assert(kShortRun > kMaxRollbackTokens);
-  static_assert(kClusterTeams == KvEmitter::kParts);
+  static_assert(kClusterThreadGroups == KvEmitter::kParts);
   // About one block on each SM: enough if every sequence of a decode batch ends a group at once.
   static constexpr int kDecodeClusters = 15;
 
@@ -53,18 +53,19 @@ struct Compress128Task : Task<Compress> {
       cluster = kClusterBlocks;
     }
     blocks = clusters * kClusterBlocks;
-    if (kBlockTeams == 1) blocks += short_runs.count() + BlocksOfWarps(saver.warps(), kThreads);
+    if (kBlockThreadGroups == 1)
+      blocks += short_runs.count() + BlocksOfWarps(saver.warps(), kThreads);
     prefetch_warps = PrefetchWarps(groups.tokens);
   }
 
-  ATTNPREP_HD void Describe(Form& form) {
-    DescribeGroups(p.groups, kRatio, false, form);
-    form.Encodes(p.pages.encoding, PageFormat::kKv584);
-    form.Fp32(p.rope);
-    if (kBlockTeams > 1) form.Is(p.groups.state.encoding.format, PageFormat::kState);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    AssumeGroups(p.groups, kRatio, false, assumptions);
+    assumptions.Encodes(p.pages.encoding, PageFormat::kKv584);
+    assumptions.Fp32(p.rope);
+    if (kBlockThreadGroups > 1) assumptions.Is(p.groups.state.encoding.format, PageFormat::kState);
     if (!kFew) return;
-    short_runs.OneTokenEach(form);
-    saver.OneTokenEach(form);
+    short_runs.OneTokenEach(assumptions);
+    saver.OneTokenEach(assumptions);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
@@ -81,9 +82,9 @@ struct Compress128Task : Task<Compress> {
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
-    if (kBlockTeams > 1)
-      return RunTeamAndSave(context, block * kBlockTeams + UniformWarp() / kWarps);
-    if (block < clusters * kClusterBlocks) return RunTeam(context, block);
+    if (kBlockThreadGroups > 1)
+      return RunThreadGroupAndSave(context, block * kBlockThreadGroups + UniformWarp() / kWarps);
+    if (block < clusters * kClusterBlocks) return RunThreadGroup(context, block);
     block -= clusters * kClusterBlocks;
     if (!p.groups.online()) return saver.Run(p, context, GridWarp(block));
     const auto wanted = [&](int32_t t) {
@@ -95,7 +96,7 @@ struct Compress128Task : Task<Compress> {
   }
 
  private:
-  using Exchange = ClusterExchange<kBlockTeams>;
+  using Exchange = ClusterExchange<kBlockThreadGroups>;
 
   ATTNPREP_DEVICE const float* Ape(int member) const { return p.ape + member * kKvWidth; }
   ATTNPREP_DEVICE bool HasWork(const Token& token) const {
@@ -133,9 +134,9 @@ struct Compress128Task : Task<Compress> {
     int32_t slot;
   };
   ATTNPREP_DEVICE StateRow StateOf(const Token& token, const Context& context,
-                                   bool reporter) const {
+                                   bool is_leader) const {
     const int64_t slot = p.groups.state_slots.Or(token.t, kNone);
-    return {reinterpret_cast<float*>(p.groups.state.ForWrite(slot, context, reporter).values),
+    return {reinterpret_cast<float*>(p.groups.state.ForWrite(slot, context, is_leader).values),
             static_cast<int32_t>(slot)};
   }
   ATTNPREP_DEVICE void Save(const Pooling2& pool, const Token& token, const StateRow& to,
@@ -147,9 +148,10 @@ struct Compress128Task : Task<Compress> {
   }
 
   ATTNPREP_DEVICE Placement OutputOf(const Token& token, const Context& context,
-                                     bool reporter) const {
+                                     bool is_leader) const {
     const int64_t slot = EndsGroup(token) ? p.groups.slots.Or(token.t, kNone) : kNone;
-    return Placement::Of(p, GroupStart(p, token), slot, p.pages.BansOf(context), context, reporter);
+    return Placement::Of(p, GroupStart(p, token), slot, p.pages.BansOf(context), context,
+                         is_leader);
   }
 
   ATTNPREP_DEVICE void PoolShort(int32_t t, const Context& context) const {
@@ -194,36 +196,40 @@ struct Compress128Task : Task<Compress> {
     if (whole) emitter.Emit(pool.Mean(), squares, context);
   }
 
-  // No SM is left for savers' blocks, so the other warps save while a team's first finishes its
-  // row.
-  ATTNPREP_DEVICE void RunTeamAndSave(const Context& context, int32_t team) const {
-    RunTeam(context, team);
-    const int32_t helper = UniformWarp() % kWarps - 1, teams = clusters * kClusterTeams;
+  // No SM is left for savers' blocks, so the other warps save while a thread group's first finishes
+  // its row.
+  ATTNPREP_DEVICE void RunThreadGroupAndSave(const Context& context, int32_t thread_group) const {
+    RunThreadGroup(context, thread_group);
+    const int32_t helper = UniformWarp() % kWarps - 1,
+                  thread_groups = clusters * kClusterThreadGroups;
     if (helper < 0) return;
-    for (int32_t warp = team + helper * teams; warp < saver.warps(); warp += (kWarps - 1) * teams)
+    for (int32_t warp = thread_group + helper * thread_groups; warp < saver.warps();
+         warp += (kWarps - 1) * thread_groups)
       saver.Run(p, context, warp);
   }
 
-  // This team's share of what finding and pooling the groups reads besides the rows.
-  ATTNPREP_DEVICE void PrefetchShare(int32_t team, int warp) const {
-    if (warp == 0) PrefetchRun(team, p.groups);
-    if (warp == 1 && team < kRatio) PrefetchLines(Ape(team), kKvWidth * sizeof(float));
+  // This thread group's share of what finding and pooling the groups reads besides the rows.
+  ATTNPREP_DEVICE void PrefetchShare(int32_t thread_group, int warp) const {
+    if (warp == 0) PrefetchRun(thread_group, p.groups);
+    if (warp == 1 && thread_group < kRatio)
+      PrefetchLines(Ape(thread_group), kKvWidth * sizeof(float));
   }
 
-  // Each token is judged by one team alone. Were a client to change it meanwhile, teams that each
-  // judged it could disagree on the number of rounds. Each warp then pools 16 members of a chosen
-  // token's group, and the first merges their results.
-  ATTNPREP_DEVICE void RunTeam(const Context& context, uint32_t team) const {
-    __shared__ Pooling2 of_team[kBlockTeams][kWarps][kWarpLanes];
-    auto& of_warp = of_team[team % kBlockTeams];
+  // One thread group alone owns each token, and says whether it has work. Were a client to change
+  // it meanwhile, thread groups that each looked could disagree on the number of rounds. Each warp
+  // then pools 16 members of a chosen token's group, and the first merges their results.
+  ATTNPREP_DEVICE void RunThreadGroup(const Context& context, uint32_t thread_group) const {
+    __shared__ Pooling2 of_thread_group[kBlockThreadGroups][kWarps][kWarpLanes];
+    auto& of_warp = of_thread_group[thread_group % kBlockThreadGroups];
     const Groups& groups = p.groups;
-    const int32_t cluster_number = team / kClusterTeams, rank = team % kClusterTeams;
-    const int32_t warp = kBlockTeams > 1 ? UniformWarp() % kWarps : UniformWarp();
-    const int32_t judged = Min(TokenOf(cluster_number, rank, Lane()), groups.tokens - 1);
+    const int32_t cluster_number = thread_group / kClusterThreadGroups,
+                  rank = thread_group % kClusterThreadGroups;
+    const int32_t warp = kBlockThreadGroups > 1 ? UniformWarp() % kWarps : UniformWarp();
+    const int32_t owned = Min(TokenOf(cluster_number, rank, Lane()), groups.tokens - 1);
     // These load while the cluster's blocks meet.
-    const Token candidate = warp == 0 ? groups.At(judged) : Token{};
-    const int64_t slot = warp == 0 ? groups.slots.Or(judged, kNone) : kNone;
-    if (groups.tokens > kFewTokens) PrefetchShare(team, warp);
+    const Token candidate = warp == 0 ? groups.At(owned) : Token{};
+    const int64_t slot = warp == 0 ? groups.slots.Or(owned, kNone) : kNone;
+    if (groups.tokens > kFewTokens) PrefetchShare(thread_group, warp);
     Exchange exchange;
 
     if (warp == 0) {
@@ -235,38 +241,38 @@ struct Compress128Task : Task<Compress> {
       // A prefill reads every row, so some can arrive while the groups are being found. More would
       // delay the finding.
       constexpr int kEarlyRows = 4;
-      const int32_t row = team * kWarpMembers + Lane();
+      const int32_t row = thread_group * kWarpMembers + Lane();
       if (Lane() < kEarlyRows && row < groups.tokens) PrefetchBulk(p.kv_score.At(row), kRowBytes);
     }
 
-    const uint32_t verdicts = exchange.Get()[Lane() % kClusterTeams];
-    uint32_t judges = __ballot_sync(kAllLanes, verdicts != 0 && Lane() < kClusterTeams);
-    for (bool first = true; judges != 0; judges &= judges - 1) {
-      const int judge = __ffs(judges) - 1;
-      for (uint32_t lanes = __shfl_sync(kAllLanes, verdicts, judge); lanes != 0;
+    const uint32_t choices = exchange.Get()[Lane() % kClusterThreadGroups];
+    uint32_t owners = __ballot_sync(kAllLanes, choices != 0 && Lane() < kClusterThreadGroups);
+    for (bool first = true; owners != 0; owners &= owners - 1) {
+      const int owner = __ffs(owners) - 1;
+      for (uint32_t lanes = __shfl_sync(kAllLanes, choices, owner); lanes != 0;
            lanes &= lanes - 1) {
         if (!first) __syncthreads();  // The last group's results have been read.
         first = false;
-        const int32_t t = TokenOf(cluster_number, judge, __ffs(lanes) - 1);
+        const int32_t t = TokenOf(cluster_number, owner, __ffs(lanes) - 1);
         const Token token = groups.At(t);
-        const bool reporter = rank == 0 && Lane() < kWarpMembers;
-        const Compress::Member member = MemberOf(token, warp, context, reporter);
+        const bool is_leader = rank == 0 && Lane() < kWarpMembers;
+        const Compress::Member member = MemberOf(token, warp, context, is_leader);
         // Many groups have few saved members, and no registers to spare.
         Stamped found = kFew ? groups.Inspect(member.slot) : Stamped{};
         of_warp[warp][Lane()] = Pool(token, member.row, rank, warp);
         if (!kFew) found = groups.Inspect(member.slot);
         const bool lacks = groups.Lacks(
-            member.slot, found, GroupStart(p, token) + MemberNumber(warp), context, reporter);
+            member.slot, found, GroupStart(p, token) + MemberNumber(warp), context, is_leader);
         const int members =
-            __syncthreads_count(member.row && !lacks && Lane() < kWarpMembers) / kBlockTeams;
+            __syncthreads_count(member.row && !lacks && Lane() < kWarpMembers) / kBlockThreadGroups;
         if (warp == 0) Finish(token, rank, members, of_warp, exchange, context);
       }
     }
   }
 
-  // The token that a lane of the team with rank `judge` looks at.
-  ATTNPREP_DEVICE int32_t TokenOf(int32_t cluster_number, int judge, int lane) const {
-    return cluster_number + (lane * kClusterTeams + judge) * clusters;
+  // The token that a lane of the thread group with rank `owner` looks at.
+  ATTNPREP_DEVICE int32_t TokenOf(int32_t cluster_number, int owner, int lane) const {
+    return cluster_number + (lane * kClusterThreadGroups + owner) * clusters;
   }
 
   ATTNPREP_DEVICE static int MemberNumber(int warp) {
@@ -275,9 +281,9 @@ struct Compress128Task : Task<Compress> {
 
   // Lane j finds the warp's member j. The online form has only those in this step.
   ATTNPREP_DEVICE Compress::Member MemberOf(const Token& token, int warp, const Context& context,
-                                            bool reporter) const {
+                                            bool is_leader) const {
     const int member = MemberNumber(warp);
-    if (!p.groups.online()) return p.MemberOf(token, kRatio - 1 - member, context, reporter);
+    if (!p.groups.online()) return p.MemberOf(token, kRatio - 1 - member, context, is_leader);
     const int back = p.groups.PlaceInGroup(token) - member;
     const bool in_step = back >= 0 && p.groups.InStep(token, -back);
     return {in_step ? p.kv_score.At<float>(token.t - back) : nullptr, kNone};

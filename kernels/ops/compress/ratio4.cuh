@@ -12,7 +12,7 @@ template <int kWidth>
 struct Compress4Task : Task<Compress> {
   static constexpr int kThreads = kCompressorThreads;
   static constexpr int kRegisters = kWidth == kKvWidth ? 64 : 80;
-  static constexpr int kUsualRegisters = 80;
+  static constexpr int kSpecializedRegisters = 80;
   static constexpr int kRatio = 4;
   static constexpr int kRowWarps = kWidth == kKvWidth ? KvEmitter::kParts : 1;
   static constexpr int kMembers = 2 * kRatio;
@@ -33,12 +33,13 @@ struct Compress4Task : Task<Compress> {
     prefetch_warps = PrefetchWarps(p.groups.tokens);
   }
 
-  ATTNPREP_HD void Describe(Form& form) {
-    DescribeGroups(p.groups, kRatio, true, form);
-    form.Encodes(p.pages.encoding, kWidth == kKvWidth ? PageFormat::kKv584 : PageFormat::kIndexFp8);
-    form.Fp32(p.rope);
-    workers.OneTokenEach(form);
-    saver.OneTokenEach(form);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    AssumeGroups(p.groups, kRatio, true, assumptions);
+    assumptions.Encodes(p.pages.encoding,
+                        kWidth == kKvWidth ? PageFormat::kKv584 : PageFormat::kIndexFp8);
+    assumptions.Fp32(p.rope);
+    workers.OneTokenEach(assumptions);
+    saver.OneTokenEach(assumptions);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
@@ -59,7 +60,7 @@ struct Compress4Task : Task<Compress> {
   }
 
  private:
-  struct Plan {
+  struct Addresses {
     bool emits;
     const float* row;  // Of member j, in lane j.
     int32_t slot;      // Of its state,
@@ -77,49 +78,49 @@ struct Compress4Task : Task<Compress> {
       PrefetchBulk(p.kv_score.At(t), 4 * kWidth * sizeof(float));
   }
 
-  ATTNPREP_DEVICE Plan PlanFor(int32_t t, bool reporter, const Context& context) const {
+  ATTNPREP_DEVICE Addresses AddressesFor(int32_t t, bool is_leader, const Context& context) const {
     const Token token = p.groups.At(t);
     const int64_t slot = p.groups.slots.Or(t, kNone);
     const Pages::Bans bans = p.pages.BansOf(context);
     const bool emits = p.groups.Emits(token, slot);
     const int member = Lane() % kMembers, back = kMembers - 1 - member;
     const Compress::Member found =
-        p.MemberOf(token, back, context, reporter & (Lane() < kMembers), emits);
+        p.MemberOf(token, back, context, is_leader & (Lane() < kMembers), emits);
     return {emits, OrNoMember<2 * kWidth>(found.row) + member / kRatio * kWidth, found.slot,
             static_cast<int32_t>(token.position - back),
             Placement::Of(p, GroupStart(p, token), emits ? slot : kNone, bans, context,
-                          reporter & (Lane() == 0))};
+                          is_leader & (Lane() == 0))};
   }
 
   // Of two channels.
-  ATTNPREP_DEVICE float2 Pool(const Plan& plan, int column) const {
+  ATTNPREP_DEVICE float2 Pool(const Addresses& addresses, int column) const {
     Pooling2 pooling = Pooling2::Empty();
     pooling.LoadAndAdd<kMembers, 2 * kWidth>(
-        [&](int j) { return FromLane(plan.row, j) + column; },
+        [&](int j) { return FromLane(addresses.row, j) + column; },
         [&](int j) { return p.ape + column + p.ApeRow(j) * kWidth; });
     return pooling.Mean();
   }
 
   ATTNPREP_DEVICE void Emit(int32_t t, int part, const Context& context) const {
-    const Plan plan = PlanFor(t, part == 0, context);
-    if (!plan.emits) return;
+    const Addresses addresses = AddressesFor(t, part == 0, context);
+    if (!addresses.emits) return;
     if constexpr (kWidth == kKvWidth) {
       __shared__ alignas(16) float squares[kRatio][kRowWarps];
-      const KvEmitter emitter(p, plan.output, part);
-      const Inspection found(p.groups, plan.slot, plan.position);
-      const float2 pooled = Pool(plan, emitter.column());
+      const KvEmitter emitter(p, addresses.output, part);
+      const Inspection found(p.groups, addresses.slot, addresses.position);
+      const float2 pooled = Pool(addresses, emitter.column());
       const float of_part = KvEmitter::SquaresOfPart(pooled);
       if (Lane() == 0) squares[t % kRatio][part] = of_part;
       const bool lacks = found.AnyLacks(p.groups, context, (part == 0) & (Lane() < kMembers));
       __barrier_sync(0);
       if (!lacks) emitter.Emit(pooled, squares[t % kRatio], context);
     } else {
-      const IndexEmitter emitter(p, plan.output);
-      const Inspection found(p.groups, plan.slot, plan.position);
-      const float2 low = Pool(plan, Quad::Column());
+      const IndexEmitter emitter(p, addresses.output);
+      const Inspection found(p.groups, addresses.slot, addresses.position);
+      const float2 low = Pool(addresses, WarpIndexRow::Column());
       // Between the halves, or the loads of both would be in flight at once, and spill.
       if (found.AnyLacks(p.groups, context, Lane() < kMembers)) return;
-      emitter.Emit(Quad::Of(low, Pool(plan, Quad::Column() + 2)), context);
+      emitter.Emit(WarpIndexRow::Of(low, Pool(addresses, WarpIndexRow::Column() + 2)), context);
     }
   }
 };

@@ -9,9 +9,9 @@ struct CompressedSlotsTask : Task<CompressedSlots> {
   explicit CompressedSlotsTask(const Params& params)
       : Task{.blocks = static_cast<uint32_t>(CeilDiv(params.out.size, kThreads)), .p = params} {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Dense(p.positions, p.requests, p.live.flags, p.live.slots, p.out);
-    form.Direct(p.table);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    assumptions.Dense(p.positions, p.requests, p.live.flags, p.live.slots, p.out);
+    assumptions.Direct(p.table);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
@@ -22,8 +22,8 @@ struct CompressedSlotsTask : Task<CompressedSlots> {
 
 }  // namespace
 
-int Launch(const CompressedSlots& p, const Destination& to) {
-  return LaunchUsualOrNot(to, CompressedSlotsTask(p));
+int Launch(const CompressedSlots& p, const LaunchTarget& to) {
+  return LaunchSpecializedOrGeneral(to, CompressedSlotsTask(p));
 }
 
 }  // namespace attnprep::kernels::cuda

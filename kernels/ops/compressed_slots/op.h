@@ -29,7 +29,7 @@ namespace cpu {
 void Run(const CompressedSlots& p, const Context& context);
 }
 namespace cuda {
-int Launch(const CompressedSlots& p, const Destination& to);
+int Launch(const CompressedSlots& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

@@ -3,7 +3,7 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const DropPadding& p, const Destination& to) {
+int Launch(const DropPadding& p, const LaunchTarget& to) {
   return LaunchNotingCapture(to, ItemsTask<DropPadding>(p));
 }
 

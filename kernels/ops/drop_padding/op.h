@@ -27,7 +27,7 @@ namespace cpu {
 void Run(const DropPadding& p, const Context& context);
 }
 namespace cuda {
-int Launch(const DropPadding& p, const Destination& to);
+int Launch(const DropPadding& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

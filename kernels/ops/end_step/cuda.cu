@@ -16,6 +16,6 @@ struct EndStepTask : Task<EndStep> {
 
 }  // namespace
 
-int Launch(const EndStep& p, const Destination& to) { return LaunchTasks(to, EndStepTask(p)); }
+int Launch(const EndStep& p, const LaunchTarget& to) { return LaunchTasks(to, EndStepTask(p)); }
 
 }  // namespace attnprep::kernels::cuda

@@ -10,14 +10,14 @@ namespace attnprep::kernels {
 struct EndStep : StepBuffers {
   bool own_kernels;
 
-  // `any(b)` waits for the whole team, and returns whether any of it gave true.
+  // `any(b)` waits for the whole thread group, and returns whether any of it gave true.
   template <typename Any>
-  ATTNPREP_HD void Run(const Context& context, Team team, Any any) const {
+  ATTNPREP_HD void Run(const Context& context, ThreadGroup thread_group, Any any) const {
     if (any(progress().engine != engine)) return;
     bool stored = false, faulty = false;
-    for (uint32_t v = team.thread; v < shape.views; v += team.threads) {
+    for (uint32_t v = thread_group.thread; v < shape.views; v += thread_group.threads) {
       stored |= records[v].tokens != 0;
-      faulty |= Judge(v) != StepOutcome::kDone;
+      faulty |= OutcomeOf(v) != StepOutcome::kDone;
     }
     stored = any(stored);
     faulty = any(faulty);
@@ -29,24 +29,24 @@ struct EndStep : StepBuffers {
       outcome.kind = StepOutcome::kContested;
     } else if (faulty && !stored) {
       outcome.kind = StepOutcome::kCleared;
-      context.CountIf(team.thread == 0, Fault::kStep);
-      for (uint32_t v = 0; v < shape.views; ++v) ClearRows(View(v), team);
+      context.CountIf(thread_group.thread == 0, Fault::kStep);
+      for (uint32_t v = 0; v < shape.views; ++v) ClearRows(View(v), thread_group);
     } else if (faulty) {
       uint32_t v = 0;
-      while (v + 1 < shape.views && Judge(v) == StepOutcome::kDone) ++v;
+      while (v + 1 < shape.views && OutcomeOf(v) == StepOutcome::kDone) ++v;
       outcome.view = v;
-      outcome.kind = Judge(v);
+      outcome.kind = OutcomeOf(v);
     }
     any(false);
-    Admit(0, team);
-    if (team.thread != 0) return;
+    Admit(0, thread_group);
+    if (thread_group.thread != 0) return;
     progress().ended = outcome.step;
     progress().outcomes[outcome.step % kStepSlots] = outcome;
   }
 
  private:
   // State is saved by the operation that stores its compressor's rows.
-  ATTNPREP_HD StepOutcome::Kind Judge(uint32_t v) const {
+  ATTNPREP_HD StepOutcome::Kind OutcomeOf(uint32_t v) const {
     const ViewRecord record = records[v];
     const uint32_t pool = View(v).pool;
     const bool checked = !own_kernels && pool < shape.pools && !shape.pool[pool].state;
@@ -56,7 +56,7 @@ struct EndStep : StepBuffers {
   }
 
   // The rows that the step's tokens complete still hold what the pages' last owner left.
-  ATTNPREP_HD void ClearRows(const StepView& view, Team team) const {
+  ATTNPREP_HD void ClearRows(const StepView& view, ThreadGroup thread_group) const {
     if (view.pool >= shape.pools || view.ratio == 0 ||
         (view.row_stride | view.value_bytes) % sizeof(PageVector) != 0) {
       return;
@@ -64,7 +64,7 @@ struct EndStep : StepBuffers {
     const uint32_t shift = shape.pool[view.pool].page_shift;
     const uint64_t rows = (1U << shift) / view.ratio;
     const uint32_t tokens = Min(progress().tokens, shape.tokens);
-    for (uint32_t t = team.thread; t < tokens; t += team.threads) {
+    for (uint32_t t = thread_group.thread; t < tokens; t += thread_group.threads) {
       const int64_t slot = At<const int64_t>(layout.slots[view.pool])[t];
       const uint32_t place = slot & ((1U << shift) - 1);
       std::byte* page = slot >= 0 && slot <= INT32_MAX ? Page(view, slot >> shift) : nullptr;
@@ -86,7 +86,7 @@ namespace cpu {
 void Run(const EndStep& p, const Context& context);
 }
 namespace cuda {
-int Launch(const EndStep& p, const Destination& to);
+int Launch(const EndStep& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

@@ -16,12 +16,12 @@ struct GatherTask : Task<P> {
                 .prefetch_warps = PrefetchWarps(kPrefetchWarps),
                 .p = params} {}
 
-  ATTNPREP_HD void DescribeSource(RowSource::Kind kind, Form& form) {
+  ATTNPREP_HD void AssumeSource(RowSource::Kind kind, Assumptions& assumptions) {
     RowSource& source = this->p.source;
-    form.Is(source.kind, kind);
-    form.Dense(source.starts, source.seq_lens, source.gather_lens, source.first_rows,
-               source.requests);
-    form.Direct(source.table);
+    assumptions.Is(source.kind, kind);
+    assumptions.Dense(source.starts, source.seq_lens, source.gather_lens, source.first_rows,
+                      source.requests);
+    assumptions.Direct(source.table);
   }
 
   // The requests' lengths, and the start of each one's row if they are the table's first.
@@ -58,17 +58,17 @@ struct GatherTask : Task<P> {
   }
 };
 
-// A lane's share of a KV row as it lies in its page: its two chunks, and one of the 64 values that
+// A lane's share of a KV row as it lies in its page: its two Vec8s, and one of the 64 values that
 // V3.2 appends.
 template <PageFormat kFormat>
 struct EncodedRow {
-  static constexpr int kChunks = kFormat == PageFormat::kKv584 ? 2 : 3;
+  static constexpr int kVecs = kFormat == PageFormat::kKv584 ? 2 : 3;
 
-  uint4 chunks[kChunks] = {};
+  uint4 vecs[kVecs] = {};
   uint32_t scales[2] = {};
 
   ATTNPREP_DEVICE static int Column(int k) {
-    return k < 2 ? KvRow::Column(k) : kKvWidth + Lane() * kChunk;
+    return k < 2 ? KvRow::Column(k) : kKvWidth + Lane() * kVecWidth;
   }
   ATTNPREP_DEVICE static bool IsFp8(int k) {
     if (kFormat == PageFormat::kKv584) return k == 0 || !KvRow::InTail();
@@ -81,15 +81,15 @@ struct EncodedRow {
                                 : kFormat == PageFormat::kKv656 ? Kv656::kRopeAt - 2 * kKvWidth
                                                                 : 0;
 #pragma unroll
-    for (int k = 0; k < kChunks; ++k) {
+    for (int k = 0; k < kVecs; ++k) {
       const int column = Column(k);
       if (k == 2 && column >= width) continue;
       if (!IsFp8(k)) {
-        chunks[k] = Read<uint4>(from.values + kWideOrigin + 2 * column);
+        vecs[k] = Read<uint4>(from.values + kWideOrigin + 2 * column);
         continue;
       }
       const auto bytes = Read<uint2>(from.values + column);
-      chunks[k] = {bytes.x, bytes.y};
+      vecs[k] = {bytes.x, bytes.y};
       if (kFormat == PageFormat::kKv584)
         scales[k % 2] = Read<uint8_t>(from.scales + column / Kv584::kGroup);
       if (kFormat == PageFormat::kKv656) {
@@ -100,13 +100,13 @@ struct EncodedRow {
 
   ATTNPREP_DEVICE void Decode(float kv_scale, int width, std::byte* to) const {
 #pragma unroll
-    for (int k = 0; k < kChunks; ++k) {
+    for (int k = 0; k < kVecs; ++k) {
       if (k == 2 && Column(k) >= width) continue;
       const float scale = kFormat == PageFormat::kKv584   ? FromUe8m0(scales[k % 2])
                           : kFormat == PageFormat::kKv656 ? __uint_as_float(scales[k % 2])
                                                           : kv_scale;
-      const uint4 decoded = Chunk::FromE4m3({chunks[k].x, chunks[k].y}).Times(scale).Pack();
-      Write(to + 2 * Column(k), IsFp8(k) ? decoded : chunks[k]);
+      const uint4 decoded = Vec8::FromE4m3({vecs[k].x, vecs[k].y}).Times(scale).Pack();
+      Write(to + 2 * Column(k), IsFp8(k) ? decoded : vecs[k]);
     }
   }
 };
@@ -115,9 +115,10 @@ template <PageFormat kFormat, int kInFlight>
 struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
   using GatherTask<GatherKv, kInFlight>::GatherTask;
 
-  ATTNPREP_HD void Describe(Form& form) {
-    this->DescribeSource(
-        kFormat == PageFormat::kKv584 ? RowSource::Kind::kPadded : RowSource::Kind::kPacked, form);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    this->AssumeSource(
+        kFormat == PageFormat::kKv584 ? RowSource::Kind::kPadded : RowSource::Kind::kPacked,
+        assumptions);
   }
 
   template <typename T>
@@ -149,7 +150,9 @@ template <int kRowLanes, int kLoads>
 struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / kRowLanes> {
   using GatherTask<GatherIndexKeys, kLoads * kWarpLanes / kRowLanes>::GatherTask;
 
-  ATTNPREP_HD void Describe(Form& form) { this->DescribeSource(RowSource::Kind::kPacked, form); }
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    this->AssumeSource(RowSource::Kind::kPacked, assumptions);
+  }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     constexpr int kTile = kLoads * kWarpLanes / kRowLanes;
@@ -179,21 +182,21 @@ struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / k
 constexpr int32_t kFewWarps = 2048;
 
 template <PageFormat kFormat>
-cudaError_t LaunchKv(const GatherKv& p, const Destination& to) {
-  return p.source.rows <= kFewWarps ? LaunchUsualOrNot(to, GatherKvTask<kFormat, 1>(p))
-                                    : LaunchUsualOrNot(to, GatherKvTask<kFormat, 4>(p));
+cudaError_t LaunchKv(const GatherKv& p, const LaunchTarget& to) {
+  return p.source.rows <= kFewWarps ? LaunchSpecializedOrGeneral(to, GatherKvTask<kFormat, 1>(p))
+                                    : LaunchSpecializedOrGeneral(to, GatherKvTask<kFormat, 4>(p));
 }
 
 template <int kRowLanes>
-cudaError_t LaunchIndexKeys(const GatherIndexKeys& p, const Destination& to) {
+cudaError_t LaunchIndexKeys(const GatherIndexKeys& p, const LaunchTarget& to) {
   if (p.source.rows > 2 * kFewWarps * kWarpLanes / kRowLanes)
     return LaunchTasks(to, GatherIndexKeysTask<kRowLanes, kRowLanes>(p));
-  return LaunchUsualOrNot(to, GatherIndexKeysTask<kRowLanes, 2>(p));
+  return LaunchSpecializedOrGeneral(to, GatherIndexKeysTask<kRowLanes, 2>(p));
 }
 
 }  // namespace
 
-int Launch(const GatherKv& p, const Destination& to) {
+int Launch(const GatherKv& p, const LaunchTarget& to) {
   switch (p.pages.encoding.format) {
     case PageFormat::kKv584:
       return LaunchKv<PageFormat::kKv584>(p, to);
@@ -206,7 +209,7 @@ int Launch(const GatherKv& p, const Destination& to) {
   }
 }
 
-int Launch(const GatherIndexKeys& p, const Destination& to) {
+int Launch(const GatherIndexKeys& p, const LaunchTarget& to) {
   return p.pages.encoding.format == PageFormat::kIndexFp8
              ? LaunchIndexKeys<kIndexWidth / 16>(p, to)
              : LaunchIndexKeys<kIndexWidth / 32>(p, to);

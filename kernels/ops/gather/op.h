@@ -61,7 +61,7 @@ struct RowSource {
 
   // A slot; kUntouched; or another negative number for a row of zeros.
   ATTNPREP_HD int32_t SlotOf(int32_t row, const Pages& pages, const Context& context,
-                             bool reporter = true) const {
+                             bool is_leader = true) const {
     int32_t slot;
     if (kind == Kind::kSlots) {
       const int64_t listed = slots[row];
@@ -77,7 +77,7 @@ struct RowSource {
       if (i < 0 || i >= span.count) return kUntouched;
       slot = table.Find(request, span.first + i);
     }
-    CountIfFailed(slot, context, reporter);
+    CountIfFailed(slot, context, is_leader);
     return slot;
   }
 
@@ -116,8 +116,8 @@ void Run(const GatherKv& p, const Context& context);
 void Run(const GatherIndexKeys& p, const Context& context);
 }  // namespace cpu
 namespace cuda {
-int Launch(const GatherKv& p, const Destination& to);
-int Launch(const GatherIndexKeys& p, const Destination& to);
+int Launch(const GatherKv& p, const LaunchTarget& to);
+int Launch(const GatherIndexKeys& p, const LaunchTarget& to);
 }  // namespace cuda
 
 }  // namespace attnprep::kernels

@@ -2,13 +2,13 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const IndexKeyInsert& p, const Destination& to) {
+int Launch(const IndexKeyInsert& p, const LaunchTarget& to) {
   // Its warps are so short that starting a small block for each four would take longer.
   if (p.slots.size > 4 * kFewTokens) {
-    if (const auto error = LaunchIfUsual(to, IndexKeyInsertTask<2 * kBlockThreads>(p)))
+    if (const auto error = LaunchSpecialized(to, IndexKeyInsertTask<2 * kBlockThreads>(p)))
       return *error;
   }
-  return LaunchUsualOrNot(to, IndexKeyInsertTask(p));
+  return LaunchSpecializedOrGeneral(to, IndexKeyInsertTask(p));
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -25,7 +25,7 @@ namespace cpu {
 void Run(const IndexKeyInsert& p, const Context& context);
 }
 namespace cuda {
-int Launch(const IndexKeyInsert& p, const Destination& to);
+int Launch(const IndexKeyInsert& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

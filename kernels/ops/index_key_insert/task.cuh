@@ -20,12 +20,12 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
              .prefetch_warps = PrefetchWarps(params.slots.size),
              .p = params} {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Dense(p.positions, p.slots);
-    form.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
-    form.Fp32(p.rope);
-    form.Is(p.norm.weight.bf16, false);
-    form.Is(p.norm.bias.bf16, false);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    assumptions.Dense(p.positions, p.slots);
+    assumptions.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
+    assumptions.Fp32(p.rope);
+    assumptions.Is(p.norm.weight.bf16, false);
+    assumptions.Is(p.norm.bias.bf16, false);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
@@ -36,19 +36,19 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const int32_t t = GridWarp(block);
     if (t >= p.slots.size) return;
-    const bool reporter = Lane() == 0;
+    const bool is_leader = Lane() == 0;
     const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
-    const uint2 packed = Quad::LoadBf16(p.k.At(t));
+    const uint2 packed = WarpIndexRow::LoadBf16(p.k.At(t));
     const KeyNorm norm(p.norm);
     const Pages::Bans bans = p.pages.BansOf(context);
-    QuadRotation rotation(p.rotation, p.rope);
+    WarpIndexRotation rotation(p.rotation, p.rope);
     rotation.Load(rotation.AnglesAt(position));
-    Quad row = norm.Unrounded(packed);
-    if (!p.pages.encoding.round_once) row = Quad::Unpack(row.Pack());
-    const RowAddress to = Placement::Of(p, position, slot, bans, context, reporter).to;
+    WarpIndexRow row = norm.Unrounded(packed);
+    if (!p.pages.encoding.round_once) row = WarpIndexRow::Unpack(row.Pack());
+    const RowAddress to = Placement::Of(p, position, slot, bans, context, is_leader).to;
     if (!to.values) return;
     const bool finite = StoreRotated(row, rotation, p.pages.encoding, to, true).finite;
-    context.CountIf(!finite & reporter, Fault::kNonFinite);
+    context.CountIf(!finite & is_leader, Fault::kNonFinite);
   }
 };
 

@@ -83,13 +83,13 @@ struct Columns {
   }
 
   ATTNPREP_DEVICE void StoreFirst(int32_t columns, int32_t* out) const {
-    out = Computed(out + Lane());
+    out = PinInRegister(out + Lane());
     const int32_t left = columns - Lane();
     Each([&](int i) { WriteIf(i * kWarpLanes < left, out + i * kWarpLanes, v[i]); });
   }
 
   ATTNPREP_DEVICE void StoreValid(int32_t* out) const {
-    out = Computed(out);
+    out = PinInRegister(out);
     const uint32_t lower_lanes = (1u << Lane()) - 1;
     uint32_t stored = 0;
     Each([&](int i) {

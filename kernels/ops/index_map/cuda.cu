@@ -8,16 +8,17 @@ using Kind = IndexMap::Kind;
 // With more rows than this, a warp for each fills the GPU.
 constexpr int32_t kManyRows = 1024;
 
-// Few rows get a block each, which takes a usual row in one pass.
+// Few rows get a block each, which takes most rows in one pass.
 template <Kind kKind, int kWarps, int kEach, int kEachOfMany>
-cudaError_t LaunchMap(const IndexMap& p, const Destination& to) {
-  return p.tokens > kManyRows ? LaunchUsualOrNot(to, IndexMapTask<kKind, 1, kEachOfMany>(p))
-                              : LaunchUsualOrNot(to, IndexMapTask<kKind, kWarps, kEach>(p));
+cudaError_t LaunchMap(const IndexMap& p, const LaunchTarget& to) {
+  return p.tokens > kManyRows
+             ? LaunchSpecializedOrGeneral(to, IndexMapTask<kKind, 1, kEachOfMany>(p))
+             : LaunchSpecializedOrGeneral(to, IndexMapTask<kKind, kWarps, kEach>(p));
 }
 
 }  // namespace
 
-int Launch(const IndexMap& p, const Destination& to) {
+int Launch(const IndexMap& p, const LaunchTarget& to) {
   switch (p.kind) {
     case Kind::kTopK:
       if (p.columns <= 512) return LaunchMap<Kind::kTopK, 4, 4, 8>(p, to);

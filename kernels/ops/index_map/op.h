@@ -202,7 +202,7 @@ namespace cpu {
 void Run(const IndexMap& p, const Context& context);
 }
 namespace cuda {
-int Launch(const IndexMap& p, const Destination& to);
+int Launch(const IndexMap& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

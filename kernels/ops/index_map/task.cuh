@@ -19,7 +19,7 @@ struct IndexMapTask : Task<IndexMap> {
   static constexpr bool kTopK = kKind == Kind::kTopK;
   static constexpr bool kListed = kKind != Kind::kWindow && kKind != Kind::kCompressed;
   static constexpr bool kLooksUp = kKind != Kind::kCombined && kKind != Kind::kPools;
-  static constexpr bool kMayUseFours = !kFewRows && kLooksUp;
+  static constexpr bool kMayVectorize = !kFewRows && kLooksUp;
   static constexpr int kRowThreads = kWarps * kWarpLanes;
   static constexpr int kWarpColumns = kEach * kWarpLanes;
   static constexpr int kPassColumns = kWarps * kWarpColumns;
@@ -30,15 +30,15 @@ struct IndexMapTask : Task<IndexMap> {
   static constexpr int kThreads = kFewRows && kCounts ? kRowThreads : kBlockThreads;
   static constexpr int kRegisters = kFewRows || kEach > 8 ? 64 : 48;
   // With 32, the warps of 8,192 runs are all on the GPU at once.
-  static constexpr int kUsualRegisters = kListed || kFewRows ? kRegisters : 32;
+  static constexpr int kSpecializedRegisters = kListed || kFewRows ? kRegisters : 32;
 
-  using Fours = MapInFours<kListed>;
+  using Vectorized = VectorizedMap<kListed>;
 
   bool one_pass;
   // A top-k's entries are anywhere in the request's row of the table. For few rows, that row loads
   // beside them into shared memory, if it fits a pass and a lookup is only a shift and a mask.
   bool stages;
-  Fours fours;
+  Vectorized vectorized;
 
   explicit IndexMapTask(const Params& params)
       : Task{.blocks =
@@ -50,19 +50,19 @@ struct IndexMapTask : Task<IndexMap> {
                std::has_single_bit(p.table.page_rows.value()) && p.table.column_mask == ~0u &&
                uint64_t{p.table.page_rows.value()} * kPassColumns <= INT32_MAX &&
                !p.table.slot_map.data && p.table.shift == 0 && p.ranks.value() == 1),
-        fours(p) {}
+        vectorized(p) {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    if (kFewRows) form.Is(one_pass, true);
-    form.Is(p.kind, kKind);
-    if (!kCounts) form.Is(p.compact, false);
-    form.Is(p.ranks, Divisor());
-    p.table.page_rows.IsPowerOfTwo(form);
-    form.Dense(p.requests, p.positions, p.live.flags, p.live.slots, p.lengths, p.query_starts,
-               p.seq_lens, p.gather_lens);
-    form.Absent(p.prefill_request, p.prefill_starts);
-    form.Direct(p.table);
-    if (kTopK) form.Is(p.table.column_mask, ~0u);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    if (kFewRows) assumptions.Is(one_pass, true);
+    assumptions.Is(p.kind, kKind);
+    if (!kCounts) assumptions.Is(p.compact, false);
+    assumptions.Is(p.ranks, Divisor());
+    p.table.page_rows.IsPowerOfTwo(assumptions);
+    assumptions.Dense(p.requests, p.positions, p.live.flags, p.live.slots, p.lengths,
+                      p.query_starts, p.seq_lens, p.gather_lens);
+    assumptions.Absent(p.prefill_request, p.prefill_starts);
+    assumptions.Direct(p.table);
+    if (kTopK) assumptions.Is(p.table.column_mask, ~0u);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
@@ -89,7 +89,7 @@ struct IndexMapTask : Task<IndexMap> {
     const int32_t in_row = kOwnBlock ? warp : warp % kWarps, first = in_row * kWarpColumns;
 
     if (!kFewRows && !kListed) PrefetchRun(t, p.requests, p.positions, p.live.flags, p.live.slots);
-    if (kMayUseFours && fours.fits()) return RunInFours(t, context);
+    if (kMayVectorize && vectorized.fits()) return RunVectorized(t, context);
 
     // The first entries load while their number and their target do.
     constexpr int32_t kShift = kKind == Kind::kPools ? 2 : 0;
@@ -97,26 +97,26 @@ struct IndexMapTask : Task<IndexMap> {
                                  .listed = p.top_k << kShift,
                                  .shift = kShift},
                                 first));
-    const Plan plan = PlanFor(t, context);
-    const Values from_table = LoadFromTable(plan, first);
+    const Addresses addresses = AddressesFor(t, context);
+    const Values from_table = LoadFromTable(addresses, first);
 
-    const int32_t size = plan.entries.size(), place = in_row * kWarpLanes + Lane();
+    const int32_t size = addresses.entries.size(), place = in_row * kWarpLanes + Lane();
     int32_t valid = size;
     if (!kListed && kFewRows && one_pass && !p.table.slot_map.data &&
-        StoreRun(plan, first, from_table)) {
-      if (place == 0) Finish(t, plan, valid, context);
+        StoreRun(addresses, first, from_table)) {
+      if (place == 0) Finish(t, addresses, valid, context);
       return;
     }
-    if (kTopK && kFewRows && stages && LookUpAll(from_table, plan, first, values)) {
-      values.StoreFirst(size - first, plan.out + first);
+    if (kTopK && kFewRows && stages && LookUpAll(from_table, addresses, first, values)) {
+      values.StoreFirst(size - first, addresses.out + first);
     } else {
-      valid = MapRow(plan, 0, first, values, from_table, context);
+      valid = MapRow(addresses, 0, first, values, from_table, context);
     }
 
 #pragma unroll 1
     for (int32_t j = (p.compact ? valid : size) + place; j < p.columns; j += kRowThreads)
-      Write(plan.out + j, kNone);
-    if (place == 0) Finish(t, plan, valid, context);
+      Write(addresses.out + j, kNone);
+    if (place == 0) Finish(t, addresses, valid, context);
   }
 
  private:
@@ -129,7 +129,7 @@ struct IndexMapTask : Task<IndexMap> {
     int32_t left;  // Columns from that one to the end of the list.
   };
 
-  struct Plan {
+  struct Addresses {
     IndexMap::Entries entries;
     IndexMap::Target target;
     int32_t* out;
@@ -138,7 +138,8 @@ struct IndexMapTask : Task<IndexMap> {
   // For the pass in which this warp starts at column `first`, as in the methods below.
   ATTNPREP_DEVICE static List ListOf(const IndexMap::Entries& entries, int32_t first) {
     const int32_t j = first + Lane();
-    return {Computed(entries.list + (j >> entries.shift)), entries.list ? entries.listed - j : 0};
+    return {PinInRegister(entries.list + (j >> entries.shift)),
+            entries.list ? entries.listed - j : 0};
   }
   ATTNPREP_DEVICE static Values Load(const List& list) {
     if (!kListed) return {};
@@ -150,28 +151,29 @@ struct IndexMapTask : Task<IndexMap> {
         [&](int i) { return IndexMap::RunEntry(entries, first + Lane() + i * kWarpLanes); });
   }
 
-  ATTNPREP_DEVICE Plan PlanFor(int32_t t, const Context& context) const {
+  ATTNPREP_DEVICE Addresses AddressesFor(int32_t t, const Context& context) const {
     const IndexMap::Token token = p.TokenAt(t, context);
     const IndexMap::Entries entries = p.EntriesOf(kKind, t);
     return {entries, p.TargetOf(kKind, token, entries), p.out.At<int32_t>(t)};
   }
 
   // Only for few rows. For a top-k, this thread's share of the table's row; for a run, its pages.
-  ATTNPREP_DEVICE Values LoadFromTable(const Plan& plan, int32_t first) const {
+  ATTNPREP_DEVICE Values LoadFromTable(const Addresses& addresses, int32_t first) const {
     if (!kFewRows || !kLooksUp) return {};
-    const bool has_table = plan.target.mode == Mode::kSlots;
+    const bool has_table = addresses.target.mode == Mode::kSlots;
     if (!kTopK)
-      return RunOf(has_table ? plan.entries : IndexMap::Entries{}, first)
-          .Pages(p.table, plan.target.table);
+      return RunOf(has_table ? addresses.entries : IndexMap::Entries{}, first)
+          .Pages(p.table, addresses.target.table);
     const int32_t left = has_table && stages ? p.table.width - threadIdx.x : 0;
     return Values::Make([&](int i) {
-      return ReadOr(i * kThreads < left, plan.target.table + threadIdx.x + i * kThreads, kNone);
+      return ReadOr(i * kThreads < left, addresses.target.table + threadIdx.x + i * kThreads,
+                    kNone);
     });
   }
 
   // If every entry of the row has a slot, as in any long context, it replaces them by their slots
   // and returns true, in a third of MapRow's instructions.
-  ATTNPREP_DEVICE bool LookUpAll(const Values& pages, const Plan& plan, int32_t first,
+  ATTNPREP_DEVICE bool LookUpAll(const Values& pages, const Addresses& addresses, int32_t first,
                                  Values& values) const {
     constexpr uint32_t kWidth = kTopK && kFewRows ? kPassColumns : 0;
     __shared__ int32_t first_slots[kWidth + 1];
@@ -183,7 +185,7 @@ struct IndexMapTask : Task<IndexMap> {
     if (threadIdx.x == 0) first_slots[kWidth] = INT32_MIN;
     const uint32_t in_page = p.table.page_rows.value() - 1, shift = __popc(in_page);
     __barrier_sync(0);
-    const uint32_t last = plan.entries.bound - 1;
+    const uint32_t last = addresses.entries.bound - 1;
     int32_t signs = 0;
     const Values slots = Values::Make([&](int i) {
       const uint32_t entry = values.v[i];
@@ -198,67 +200,70 @@ struct IndexMapTask : Task<IndexMap> {
 
   // Stores a whole row as if every entry of its run had a slot, and returns whether all do. The
   // stores need not wait for a count, as MapRow's must.
-  ATTNPREP_DEVICE bool StoreRun(const Plan& plan, int32_t first, const Values& pages) const {
-    const Values rows = RunOf(plan.entries, first);
+  ATTNPREP_DEVICE bool StoreRun(const Addresses& addresses, int32_t first,
+                                const Values& pages) const {
+    const Values rows = RunOf(addresses.entries, first);
     bool failed = false;
     const Values slots = Values::Make([&](int i) {
       const bool found = static_cast<uint32_t>(pages.v[i]) < p.table.pages;
       failed |= !found & (rows.v[i] >= 0);
       return found ? p.table.Slot(pages.v[i], rows.v[i]) : kNone;
     });
-    slots.StoreFirst(p.columns - first, plan.out + first);
+    slots.StoreFirst(p.columns - first, addresses.out + first);
     return !__syncthreads_or(failed);
   }
 
-  ATTNPREP_DEVICE void RunInFours(int32_t t, const Context& context) const {
-    const auto loaded =
-        kListed ? Fours::Load(p.indices.At<int32_t>(t), p.top_k) : typename Fours::Loaded{};
-    const Plan plan = PlanFor(t, context);
-    const int32_t size = plan.entries.size();
+  ATTNPREP_DEVICE void RunVectorized(int32_t t, const Context& context) const {
+    const auto loaded = kListed ? Vectorized::Load(p.indices.At<int32_t>(t), p.top_k)
+                                : typename Vectorized::Loaded{};
+    const Addresses addresses = AddressesFor(t, context);
+    const int32_t size = addresses.entries.size();
     int32_t valid = 0;
-    if (plan.target.mode == Mode::kSlots)
-      valid = fours.Map(plan.entries, loaded, p.table, plan.target.table, plan.out);
+    if (addresses.target.mode == Mode::kSlots)
+      valid =
+          vectorized.Map(addresses.entries, loaded, p.table, addresses.target.table, addresses.out);
     if (valid < size)
-      valid = MapRow(plan, valid, valid, Load(ListOf(plan.entries, valid)), {}, context);
-    Fours::Pad(plan.out, p.compact ? valid : size, p.columns);
-    if (Lane() == 0) Finish(t, plan, valid, context);
+      valid = MapRow(addresses, valid, valid, Load(ListOf(addresses.entries, valid)), {}, context);
+    Vectorized::Pad(addresses.out, p.compact ? valid : size, p.columns);
+    if (Lane() == 0) Finish(t, addresses, valid, context);
   }
 
-  ATTNPREP_DEVICE void Finish(int32_t t, const Plan& plan, int32_t valid,
+  ATTNPREP_DEVICE void Finish(int32_t t, const Addresses& addresses, int32_t valid,
                               const Context& context) const {
-    CountIfFailed(plan.target.status, context);
-    p.Finish(t, plan.entries, plan.target, valid);
+    CountIfFailed(addresses.target.status, context);
+    p.Finish(t, addresses.entries, addresses.target, valid);
   }
 
   // Translates and stores a row's entries from column `done` on. Those before it are valid. Returns
   // how many are in all.
-  ATTNPREP_DEVICE int32_t MapRow(const Plan& plan, int32_t done, int32_t first, Values values,
-                                 const Values& from_table, const Context& context) const {
-    const int32_t size = plan.entries.size();
+  ATTNPREP_DEVICE int32_t MapRow(const Addresses& addresses, int32_t done, int32_t first,
+                                 Values values, const Values& from_table,
+                                 const Context& context) const {
+    const int32_t size = addresses.entries.size();
     int32_t valid = done;
     for (int32_t pass = done;;) {
       const int32_t own = __reduce_add_sync(
-          kAllLanes,
-          Translate(plan, first, kFewRows && !kListed && pass == 0, from_table, values, context));
+          kAllLanes, Translate(addresses, first, kFewRows && !kListed && pass == 0, from_table,
+                               values, context));
       const int32_t columns = Min(size - first, kWarpColumns);
-      if (!p.compact) values.StoreFirst(columns, plan.out + first);
+      if (!p.compact) values.StoreFirst(columns, addresses.out + first);
       const int32_t before = kCounts ? Advance(own, pass == 0, valid) : 0;
       if (p.compact)
-        own < columns ? values.StoreValid(plan.out + before)
-                      : values.StoreFirst(columns, plan.out + before);
+        own < columns ? values.StoreValid(addresses.out + before)
+                      : values.StoreFirst(columns, addresses.out + before);
       pass += kPassColumns;
       if (one_pass || pass >= size) return valid;
       first += kPassColumns;
-      values = Load(ListOf(plan.entries, first));
+      values = Load(ListOf(addresses.entries, first));
     }
   }
 
   // Leaves each value a result or kNone, and returns the number of results.
-  ATTNPREP_DEVICE int32_t Translate(const Plan& plan, int32_t first, bool has_pages,
+  ATTNPREP_DEVICE int32_t Translate(const Addresses& addresses, int32_t first, bool has_pages,
                                     const Values& pages, Values& values,
                                     const Context& context) const {
-    const IndexMap::Entries& entries = plan.entries;
-    if (plan.target.mode == Mode::kEmpty) {
+    const IndexMap::Entries& entries = addresses.entries;
+    if (addresses.target.mode == Mode::kEmpty) {
       values = Values::Make([](int) { return kNone; });
       return 0;
     }
@@ -267,14 +272,15 @@ struct IndexMapTask : Task<IndexMap> {
       values = Values::Make([&](int i) { return IndexMap::ListedEntry(entries, 0, values.v[i]); });
       values.DropFailed(Fault::kIndex, context);
     }
-    if (kLooksUp && plan.target.mode == Mode::kSlots) {
+    if (kLooksUp && addresses.target.mode == Mode::kSlots) {
       if (kTopK && p.ranks.value() > 1)
         values = Values::Make([&](int i) { return p.OwnRow(values.v[i]); });
       return values.ToSlots(
-          p.table, has_pages ? pages : values.Pages(p.table, Computed(plan.target.table)), context);
+          p.table, has_pages ? pages : values.Pages(p.table, PinInRegister(addresses.target.table)),
+          context);
     }
     if (kTopK) {
-      values = Values::Make([&](int i) { return p.GatheredRow(plan.target, values.v[i]); });
+      values = Values::Make([&](int i) { return p.GatheredRow(addresses.target, values.v[i]); });
     } else if (kListed) {
       const int32_t j = first + Lane();
       const Values run = RunOf(entries, first);

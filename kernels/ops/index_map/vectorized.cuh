@@ -14,7 +14,7 @@ namespace attnprep::kernels::cuda {
 
 // One warp maps a row, whose entries are either all listed or all a run.
 template <bool kListed>
-class MapInFours {
+class VectorizedMap {
   // A lane has kEach columns of each pass, and loads a list kAhead passes ahead.
   static constexpr int kEach = kListed ? 4 : 8;
   static constexpr int kAhead = kListed ? 2 : 1;
@@ -26,7 +26,7 @@ class MapInFours {
     Values passes[kAhead];
   };
 
-  explicit MapInFours(const IndexMap& p)
+  explicit VectorizedMap(const IndexMap& p)
       : fits_(Aligned(p.out, p.columns) && Aligned(p.indices, p.top_k) && p.ranks.value() == 1 &&
               p.table.column_mask == ~0u && !p.table.slot_map.data && p.table.shift == 0),
         rows_(std::min<uint64_t>(uint64_t{p.table.width} * p.table.page_rows.value(), INT32_MAX)) {}
@@ -47,7 +47,7 @@ class MapInFours {
                               int32_t* out) const {
     const int32_t size = entries.size();
     const uint32_t bound = kListed ? Min<uint32_t>(rows_, entries.bound) : rows_;
-    table_row = Computed(table_row);
+    table_row = PinInRegister(table_row);
     for (int32_t pass = 0;;) {
 #pragma unroll
       for (Values& rows : loaded.passes) {

@@ -41,7 +41,7 @@ namespace cpu {
 void Run(const IndexQuery& p, const Context& context);
 }
 namespace cuda {
-int Launch(const IndexQuery& p, const Destination& to);
+int Launch(const IndexQuery& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

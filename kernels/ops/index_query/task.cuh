@@ -9,19 +9,19 @@
 
 namespace attnprep::kernels::cuda {
 
-ATTNPREP_HD void DescribeIndexQuery(IndexQuery& p, PageFormat format, Form& form) {
-  form.Dense(p.positions);
-  form.Encodes(p.encoding, format);
+ATTNPREP_HD void AssumeIndexQuery(IndexQuery& p, PageFormat format, Assumptions& assumptions) {
+  assumptions.Dense(p.positions);
+  assumptions.Encodes(p.encoding, format);
   if (format == PageFormat::kIndexFp8) {
-    form.Is(p.scales_out.data, nullptr);
+    assumptions.Is(p.scales_out.data, nullptr);
   } else {
-    form.Is(p.encoding.round_once, false);
+    assumptions.Is(p.encoding.round_once, false);
   }
-  form.Fp32(p.rope);
+  assumptions.Fp32(p.rope);
 }
 
 // A warp takes four heads in each of its rounds. Its set-up costs as much as two rounds.
-template <PageFormat kUsualFormat>
+template <PageFormat kAssumedFormat>
 struct IndexQueryTask : QueryTask<IndexQuery> {
   static constexpr int kRound = IndexRow::kPerWarp;
   // With more, the last blocks leave the GPU idle for longer.
@@ -34,7 +34,9 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
                                                               params.heads / kRound / kBusyWarps),
                                                1, kMaxRounds)) {}
 
-  ATTNPREP_HD void Describe(Form& form) { DescribeIndexQuery(p, kUsualFormat, form); }
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    AssumeIndexQuery(p, kAssumedFormat, assumptions);
+  }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const HeadGroups::Group group = groups.Of(block);
@@ -79,10 +81,12 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
 };
 
 // The two ways to spread index rows over a warp. They give the same bits.
-struct QuadLayout {
-  using Rotation = QuadRotation;
+struct WarpIndexRowLayout {
+  using Rotation = WarpIndexRotation;
   static constexpr int kLanes = kWarpLanes;
-  ATTNPREP_DEVICE static uint2 Load(const std::byte* row, bool) { return Quad::LoadBf16(row); }
+  ATTNPREP_DEVICE static uint2 Load(const std::byte* row, bool) {
+    return WarpIndexRow::LoadBf16(row);
+  }
 };
 
 struct IndexRowLayout {
@@ -94,7 +98,7 @@ struct IndexRowLayout {
 };
 
 // For few heads: one round for each warp.
-template <typename Layout, PageFormat kUsualFormat, int kBlockSize = kBlockThreads>
+template <typename Layout, PageFormat kAssumedFormat, int kBlockSize = kBlockThreads>
 struct FewIndexQueriesTask : QueryTask<IndexQuery> {
   static constexpr int kThreads = kBlockSize;
   static constexpr int kHeads = kWarpLanes / Layout::kLanes;
@@ -103,9 +107,9 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
   explicit FewIndexQueriesTask(const Params& params)
       : QueryTask(params, params.heads, kHeads, kThreads) {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    DescribeIndexQuery(p, kUsualFormat, form);
-    groups.Describe(kHeads, form);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    AssumeIndexQuery(p, kAssumedFormat, assumptions);
+    groups.Assume(kHeads, assumptions);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
@@ -113,7 +117,7 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
     const int32_t t = group.token, head = group.first_head + Lane() / Layout::kLanes;
     if (t >= p.tokens) return;
     const bool live = kHeads == 1 || head < p.heads,
-               reporter = live & (Lane() % Layout::kLanes == 0);
+               is_leader = live & (Lane() % Layout::kLanes == 0);
     const int64_t position = p.positions.Or(t, 0);
     auto packed = Layout::Load(p.q.At(t, head), live);
     const Loaded1 loaded_weight(p.Weights(t), live ? head : 0);
@@ -124,22 +128,22 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
     const float weight = covered ? loaded_weight.Get(p.bf16_weights) : 0;
     const Quantized result =
         StoreRotated(packed, rotation, p.encoding, p.Destination(t, head), live);
-    if (reporter) Write(p.weights_out.At<float>(t) + head, p.Scaled(weight, result.scale));
-    if (reporter & (covered ? !(result.finite & IsFinite(weight)) : head == 0))
+    if (is_leader) Write(p.weights_out.At<float>(t) + head, p.Scaled(weight, result.scale));
+    if (is_leader & (covered ? !(result.finite & IsFinite(weight)) : head == 0))
       context.CountIf(p.live(t), covered ? Fault::kNonFinite : Fault::kPosition);
   }
 };
 
 // V4's FP8 query with the Hadamard rotation has the longest chain of instructions, and so gains
-// from a form of its own.
+// from a specialization of its own.
 struct FewRotatedIndexQueriesTask : FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8> {
   using FewIndexQueriesTask::FewIndexQueriesTask;
 
-  ATTNPREP_HD void Describe(Form& form) {
-    FewIndexQueriesTask::Describe(form);
-    form.Is(p.rotation, Rotation::kLastAdjacent);
-    form.Is(p.encoding.hadamard, true);
-    form.Is(p.encoding.round_once, false);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    FewIndexQueriesTask::Assume(assumptions);
+    assumptions.Is(p.rotation, Rotation::kLastAdjacent);
+    assumptions.Is(p.encoding.hadamard, true);
+    assumptions.Is(p.encoding.round_once, false);
   }
 };
 

@@ -47,7 +47,7 @@ struct MaskEmptyRowsTask : Task<MaskEmptyRows> {
 
 }  // namespace
 
-int Launch(const MaskEmptyRows& p, const Destination& to) {
+int Launch(const MaskEmptyRows& p, const LaunchTarget& to) {
   return LaunchTasks(to, MaskEmptyRowsTask(p));
 }
 

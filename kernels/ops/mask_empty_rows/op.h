@@ -18,7 +18,7 @@ namespace cpu {
 void Run(const MaskEmptyRows& p, const Context& context);
 }
 namespace cuda {
-int Launch(const MaskEmptyRows& p, const Destination& to);
+int Launch(const MaskEmptyRows& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

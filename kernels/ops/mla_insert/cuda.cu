@@ -2,8 +2,8 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const MlaInsert& p, const Destination& to) {
-  return LaunchUsualOrNot(to, MlaInsertTask(p));
+int Launch(const MlaInsert& p, const LaunchTarget& to) {
+  return LaunchSpecializedOrGeneral(to, MlaInsertTask(p));
 }
 
 }  // namespace attnprep::kernels::cuda

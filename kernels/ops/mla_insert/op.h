@@ -29,7 +29,7 @@ namespace cpu {
 void Run(const MlaInsert& p, const Context& context);
 }
 namespace cuda {
-int Launch(const MlaInsert& p, const Destination& to);
+int Launch(const MlaInsert& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

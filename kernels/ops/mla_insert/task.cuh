@@ -16,10 +16,10 @@ struct MlaInsertTask : Task<MlaInsert> {
              .prefetch_warps = PrefetchWarps(params.tokens),
              .p = params} {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Dense(p.positions, p.slots);
-    form.Encodes(p.pages.encoding, PageFormat::kKv656);
-    form.Fp32(p.rope);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    assumptions.Dense(p.positions, p.slots);
+    assumptions.Encodes(p.pages.encoding, PageFormat::kKv656);
+    assumptions.Fp32(p.rope);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
@@ -45,7 +45,7 @@ struct MlaInsertTask : Task<MlaInsert> {
       if (!round_once) row.Round();
     }
     // Without k_rope, and in the other lanes, these are zeros.
-    const Chunk rotary = Rotated(packed_rotary, p.rope, angles, round_once);
+    const Vec8 rotary = Rotated(packed_rotary, p.rope, angles, round_once);
     if (p.latent_out.data) row.Pack().Store(p.latent_out.At(t));
     if (p.k_rope_out.data && Lane() < KvRow::kRopeLanes)
       Write(p.k_rope_out.At<uint4>(t) + Lane(), p.rope.Covers(position) ? rotary.Pack() : uint4{});

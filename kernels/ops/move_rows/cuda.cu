@@ -74,7 +74,7 @@ struct WholeMoveTask : Task<MoveRows> {
 
 }  // namespace
 
-int Launch(const MoveRows& p, const Destination& to) {
+int Launch(const MoveRows& p, const LaunchTarget& to) {
   return p.leg == MoveRows::Leg::kWhole ? LaunchTasks(to, WholeMoveTask(p))
                                         : LaunchTasks(to, HalfMoveTask(p));
 }

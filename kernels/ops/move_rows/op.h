@@ -30,13 +30,14 @@ struct MoveRows {
     RowAddress from;
     RowAddress to;  // Null to skip the pair.
   };
-  ATTNPREP_HD Copy CopyOf(int32_t view, int32_t pair, const Context& context, bool reporter) const {
+  ATTNPREP_HD Copy CopyOf(int32_t view, int32_t pair, const Context& context,
+                          bool is_leader) const {
     const Pages& p = pages[view];
     const int64_t source = sources[pair], destination = destinations[pair];
     const bool wanted = !context.Aborted() & (source >= 0) & (destination >= 0);
     const bool inside = p.Has(source) & p.Has(destination);
     const bool barred = p.guard.Barred();
-    context.CountIf(wanted & (barred | !inside) & reporter & (leg != Leg::kFromScratch),
+    context.CountIf(wanted & (barred | !inside) & is_leader & (leg != Leg::kFromScratch),
                     inside ? Fault::kStep : Fault::kSlot);
     if (!(wanted & inside) | barred) return {};
     std::byte* values = scratch[view] + int64_t{pair} * ScratchBytes(p.row);
@@ -50,7 +51,7 @@ namespace cpu {
 void Run(const MoveRows& p, const Context& context);
 }
 namespace cuda {
-int Launch(const MoveRows& p, const Destination& to);
+int Launch(const MoveRows& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

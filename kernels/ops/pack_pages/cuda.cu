@@ -36,6 +36,6 @@ struct PackPagesTask : Task<PackPages> {
 
 }  // namespace
 
-int Launch(const PackPages& p, const Destination& to) { return LaunchTasks(to, PackPagesTask(p)); }
+int Launch(const PackPages& p, const LaunchTarget& to) { return LaunchTasks(to, PackPagesTask(p)); }
 
 }  // namespace attnprep::kernels::cuda

@@ -112,7 +112,7 @@ namespace cpu {
 void Run(const PackPages& p, const Context& context);
 }
 namespace cuda {
-int Launch(const PackPages& p, const Destination& to);
+int Launch(const PackPages& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

@@ -2,6 +2,6 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const PackQuery& p, const Destination& to) { return LaunchTasks(to, PackQueryTask(p)); }
+int Launch(const PackQuery& p, const LaunchTarget& to) { return LaunchTasks(to, PackQueryTask(p)); }
 
 }  // namespace attnprep::kernels::cuda

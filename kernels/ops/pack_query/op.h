@@ -29,7 +29,7 @@ namespace cpu {
 void Run(const PackQuery& p, const Context& context);
 }
 namespace cuda {
-int Launch(const PackQuery& p, const Destination& to);
+int Launch(const PackQuery& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

@@ -14,9 +14,9 @@ struct PackQueryTask : QueryTask<PackQuery> {
   PackQueryTask() = default;
   explicit PackQueryTask(const Params& params) : QueryTask(params, params.padded_heads, kHeads) {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Dense(p.positions);
-    form.Fp32(p.rope);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    assumptions.Dense(p.positions);
+    assumptions.Fp32(p.rope);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
@@ -48,7 +48,7 @@ struct PackQueryTask : QueryTask<PackQuery> {
     }
     if (p.rope_out && own < kHeads && first + own < p.padded_heads) {
       const uint4 rotary = has_rotary && covered ? Rotated(packed_rotary, p.rope, angles) : uint4{};
-      const int column = kKvWidth + place * kChunk;
+      const int column = kKvWidth + place * kVecWidth;
       if (p.round_once && has_rotary && covered) {
         StoreFp8(Rotated(packed_rotary, p.rope, angles, true), t, first + own, column);
       } else {
@@ -62,13 +62,12 @@ struct PackQueryTask : QueryTask<PackQuery> {
   }
 
  private:
-  ATTNPREP_DEVICE void Store(uint4 chunk, int32_t t, int32_t h, int column) const {
-    p.fp8 ? StoreFp8(Chunk::Unpack(chunk), t, h, column)
-          : Write(p.q_out.At(t, h) + 2 * column, chunk);
+  ATTNPREP_DEVICE void Store(uint4 vec, int32_t t, int32_t h, int column) const {
+    p.fp8 ? StoreFp8(Vec8::Unpack(vec), t, h, column) : Write(p.q_out.At(t, h) + 2 * column, vec);
   }
 
-  ATTNPREP_DEVICE void StoreFp8(const Chunk& chunk, int32_t t, int32_t h, int column) const {
-    const Chunk scaled = p.round_once ? chunk.Over({p.scale, false}) : chunk.Times(p.gain);
+  ATTNPREP_DEVICE void StoreFp8(const Vec8& vec, int32_t t, int32_t h, int column) const {
+    const Vec8 scaled = p.round_once ? vec.Over({p.scale, false}) : vec.Times(p.gain);
     Write(p.q_out.At(t, h) + column, scaled.ToE4m3());
   }
 };

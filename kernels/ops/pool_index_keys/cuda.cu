@@ -2,9 +2,9 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const PoolIndexKeys& p, const Destination& to) {
-  if (const auto error = LaunchIfUsual(to, PoolIndexKeysTask<true>(p))) return *error;
-  return LaunchUsualOrNot(to, PoolIndexKeysTask<false>(p));
+int Launch(const PoolIndexKeys& p, const LaunchTarget& to) {
+  if (const auto error = LaunchSpecialized(to, PoolIndexKeysTask<true>(p))) return *error;
+  return LaunchSpecializedOrGeneral(to, PoolIndexKeysTask<false>(p));
 }
 
 }  // namespace attnprep::kernels::cuda

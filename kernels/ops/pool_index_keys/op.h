@@ -27,7 +27,7 @@ namespace cpu {
 void Run(const PoolIndexKeys& p, const Context& context);
 }
 namespace cuda {
-int Launch(const PoolIndexKeys& p, const Destination& to);
+int Launch(const PoolIndexKeys& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

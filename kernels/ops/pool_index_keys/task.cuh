@@ -10,7 +10,7 @@
 
 namespace attnprep::kernels::cuda {
 
-// The usual form for few tokens has a warp for each.
+// Specialized for few tokens, it has a warp for each.
 template <bool kFew>
 struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   static constexpr int kRegisters = 80;
@@ -28,12 +28,12 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     prefetch_warps = PrefetchWarps(p.groups.tokens);
   }
 
-  ATTNPREP_HD void Describe(Form& form) {
-    DescribeGroups(p.groups, kMembers, false, form);
-    form.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    AssumeGroups(p.groups, kMembers, false, assumptions);
+    assumptions.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
     if (!kFew) return;
-    emitters.OneTokenEach(form);
-    savers.OneTokenEach(form);
+    emitters.OneTokenEach(assumptions);
+    savers.OneTokenEach(assumptions);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
@@ -56,9 +56,9 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
         [&](int32_t t) { return std::pair(Load(t), KeyNorm(p.norm)); },
         [&](const auto& loaded, float* to) {
           const auto& [input, norm] = loaded;
-          const Quad key = Quad::Unpack(norm.Apply(input.key));
+          const WarpIndexRow key = WarpIndexRow::Unpack(norm.Apply(input.key));
           key.StoreFp32(to);
-          Quad::Unpack(input.gate).StoreFp32(to + kIndexWidth);
+          WarpIndexRow::Unpack(input.gate).StoreFp32(to + kIndexWidth);
           return Stamped::Head(key.v[0], key.v[1]);
         });
   }
@@ -69,10 +69,10 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     uint2 gate;
   };
   ATTNPREP_DEVICE Input Load(int32_t t) const {
-    return {Quad::LoadBf16(p.k.At(t)), Quad::LoadBf16(p.gate.At(t))};
+    return {WarpIndexRow::LoadBf16(p.k.At(t)), WarpIndexRow::LoadBf16(p.gate.At(t))};
   }
 
-  struct Plan {
+  struct Addresses {
     bool fresh;          // Whether member j is in this step, in lane j.
     int32_t slot;        // Or else the slot of its state,
     const float* saved;  // which is here.
@@ -80,7 +80,7 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     RowAddress to;
   };
 
-  ATTNPREP_DEVICE Plan PlanFor(int32_t t, const Context& context) const {
+  ATTNPREP_DEVICE Addresses AddressesFor(int32_t t, const Context& context) const {
     const int back = kMembers - 1 - Lane() % kMembers;
     const Token token = p.groups.At(t);
     const int64_t slot = p.groups.slots.Or(t, kNone);
@@ -92,31 +92,33 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   }
 
   template <bool kAllFresh>
-  ATTNPREP_DEVICE Quad Pool(int32_t t, const Plan& plan) const {
-    const auto load = [](const float* row) { return Quad::Of(Read<float4>(row + Quad::Column())); };
-    const uint32_t fresh = kAllFresh ? kAllLanes : __ballot_sync(kAllLanes, plan.fresh);
+  ATTNPREP_DEVICE WarpIndexRow Pool(int32_t t, const Addresses& addresses) const {
+    const auto load = [](const float* row) {
+      return WarpIndexRow::Of(Read<float4>(row + WarpIndexRow::Column()));
+    };
+    const uint32_t fresh = kAllFresh ? kAllLanes : __ballot_sync(kAllLanes, addresses.fresh);
     const KeyNorm norm(p.norm);
     Input inputs[kMembers] = {};
-    Quad keys[kMembers] = {}, gates[kMembers];
+    WarpIndexRow keys[kMembers] = {}, gates[kMembers];
 #pragma unroll
     for (int j = 0; j < kMembers; ++j) {
       gates[j] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
       if (fresh >> j & 1) inputs[j] = Load(t - (kMembers - 1) + j);
-      if (const float* saved = kAllFresh ? nullptr : FromLane(plan.saved, j)) {
+      if (const float* saved = kAllFresh ? nullptr : FromLane(addresses.saved, j)) {
         keys[j] = load(saved);
         gates[j] = load(saved + kIndexWidth);
       }
     }
 #pragma unroll
     for (int j = 0; j < kMembers; ++j) {
-      const Quad ape = load(p.ape + j * kIndexWidth);
+      const WarpIndexRow ape = load(p.ape + j * kIndexWidth);
       if (fresh >> j & 1) {
-        keys[j] = Quad::Unpack(norm.Apply(inputs[j].key));
-        gates[j] = Quad::Unpack(inputs[j].gate);
+        keys[j] = WarpIndexRow::Unpack(norm.Apply(inputs[j].key));
+        gates[j] = WarpIndexRow::Unpack(inputs[j].gate);
       }
-      gates[j] = Quad::Make([&](int i) { return gates[j].v[i] + ape.v[i]; });
+      gates[j] = WarpIndexRow::Make([&](int i) { return gates[j].v[i] + ape.v[i]; });
     }
-    return Quad::Make([&](int i) {
+    return WarpIndexRow::Make([&](int i) {
       Pooling pooling = Pooling::Empty();
       pooling.Add({gates[0].v[i], gates[1].v[i], gates[2].v[i], gates[3].v[i]},
                   {keys[0].v[i], keys[1].v[i], keys[2].v[i], keys[3].v[i]});
@@ -125,17 +127,17 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
   }
 
   ATTNPREP_DEVICE void Emit(int32_t t, const Context& context) const {
-    const Plan plan = PlanFor(t, context);
-    Quad pooled = {};
-    if (plan.to.values) {
+    const Addresses addresses = AddressesFor(t, context);
+    WarpIndexRow pooled = {};
+    if (addresses.to.values) {
       // Nearly all of a prefill's pools lie within the step. Without branches their loads overlap.
-      const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, plan.fresh);
-      pooled = all_fresh ? Pool<true>(t, plan) : Pool<false>(t, plan);
+      const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, addresses.fresh);
+      pooled = all_fresh ? Pool<true>(t, addresses) : Pool<false>(t, addresses);
     }
     // Beside the rows' loads it would have no register, and they would wait for its spill.
-    const Inspection found(p.groups, plan.slot, plan.position);
-    if (found.AnyLacks(p.groups, context, Lane() < kMembers) || !plan.to.values) return;
-    const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, plan.to, true).finite;
+    const Inspection found(p.groups, addresses.slot, addresses.position);
+    if (found.AnyLacks(p.groups, context, Lane() < kMembers) || !addresses.to.values) return;
+    const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, addresses.to, true).finite;
     context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
   }
 };

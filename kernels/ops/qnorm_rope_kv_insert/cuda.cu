@@ -2,11 +2,11 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const QNormRopeKvInsert& p, const Destination& to) {
+int Launch(const QNormRopeKvInsert& p, const LaunchTarget& to) {
   if (int64_t{p.tokens} * p.padded_heads <= kFewHeads) {
-    if (const auto error = LaunchIfUsual(to, QNormRopeKvInsertTask<1>(p))) return *error;
+    if (const auto error = LaunchSpecialized(to, QNormRopeKvInsertTask<1>(p))) return *error;
   }
-  return LaunchUsualOrNot(to, QNormRopeKvInsertTask<2>(p));
+  return LaunchSpecializedOrGeneral(to, QNormRopeKvInsertTask<2>(p));
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -38,7 +38,7 @@ namespace cpu {
 void Run(const QNormRopeKvInsert& p, const Context& context);
 }
 namespace cuda {
-int Launch(const QNormRopeKvInsert& p, const Destination& to);
+int Launch(const QNormRopeKvInsert& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

@@ -25,12 +25,12 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
     prefetch_warps = PrefetchWarps(p.tokens);
   }
 
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Is(p.half, Half::kBf16);
-    form.Dense(p.positions, p.slots);
-    form.Encodes(p.pages.encoding, PageFormat::kKv584);
-    form.Fp32(p.rope);
-    form.Holds(p.rope.data != nullptr);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    assumptions.Is(p.half, Half::kBf16);
+    assumptions.Dense(p.positions, p.slots);
+    assumptions.Encodes(p.pages.encoding, PageFormat::kKv584);
+    assumptions.Fp32(p.rope);
+    assumptions.Holds(p.rope.data != nullptr);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {

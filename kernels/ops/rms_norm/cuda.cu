@@ -2,6 +2,6 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const RmsNorm& p, const Destination& to) { return LaunchTasks(to, RmsNormTask(p)); }
+int Launch(const RmsNorm& p, const LaunchTarget& to) { return LaunchTasks(to, RmsNormTask(p)); }
 
 }  // namespace attnprep::kernels::cuda

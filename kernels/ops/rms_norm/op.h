@@ -20,7 +20,7 @@ namespace cpu {
 void Run(const RmsNorm& p, const Context& context);
 }
 namespace cuda {
-int Launch(const RmsNorm& p, const Destination& to);
+int Launch(const RmsNorm& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

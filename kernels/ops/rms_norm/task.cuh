@@ -7,22 +7,24 @@
 
 namespace attnprep::kernels::cuda {
 
-// One block for each token. A thread holds up to kChunks chunks, a block's width apart.
+// One block for each token. A thread holds up to kVecs Vec8s, a block's width apart.
 struct RmsNormTask : Task<RmsNorm> {
-  static constexpr int kChunks = RmsNorm::kMaxWidth / kChunk / kThreads;
+  static constexpr int kVecs = RmsNorm::kMaxWidth / kVecWidth / kThreads;
 
   RmsNormTask() = default;
   explicit RmsNormTask(const Params& params)
       : Task{.blocks = static_cast<uint32_t>(params.tokens), .p = params} {}
 
-  ATTNPREP_HD void Describe(Form&) {}
+  ATTNPREP_HD void Assume(Assumptions&) {}
 
   ATTNPREP_DEVICE void Run(const Context&, uint32_t token) const {
-    const auto column = [](int i) { return static_cast<int>(i * kThreads + threadIdx.x) * kChunk; };
-    uint4 packed[kChunks] = {};
-    Loaded4 weights[kChunks][2];
+    const auto column = [](int i) {
+      return static_cast<int>(i * kThreads + threadIdx.x) * kVecWidth;
+    };
+    uint4 packed[kVecs] = {};
+    Loaded4 weights[kVecs][2];
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
+    for (int i = 0; i < kVecs; ++i) {
       if (column(i) >= p.width) continue;
       packed[i] = Read<uint4>(p.x.At<uint16_t>(token) + column(i));
       weights[i][0] = {p.norm.weight, column(i)};
@@ -30,19 +32,19 @@ struct RmsNormTask : Task<RmsNorm> {
     }
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const Chunk x = Chunk::Unpack(packed[i]);
+    for (int i = 0; i < kVecs; ++i) {
+      const Vec8 x = Vec8::Unpack(packed[i]);
 #pragma unroll
       for (const float value : x.v) squares = fmaf(value, value, squares);
     }
     const float gain = rsqrtf(SumOverBlock(squares) / p.width + p.norm.eps);
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
+    for (int i = 0; i < kVecs; ++i) {
       const bool bf16 = p.norm.weight.bf16;
-      const Chunk weight = Chunk::Join(weights[i][0].Get(bf16), weights[i][1].Get(bf16));
-      Chunk x = Chunk::Unpack(packed[i]).Times(gain);
+      const Vec8 weight = Vec8::Join(weights[i][0].Get(bf16), weights[i][1].Get(bf16));
+      Vec8 x = Vec8::Unpack(packed[i]).Times(gain);
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) x.v[j] *= weight.v[j];
+      for (int j = 0; j < kVecWidth; ++j) x.v[j] *= weight.v[j];
       if (column(i) < p.width) Write(p.out.At<uint16_t>(token) + column(i), x.Pack());
     }
   }

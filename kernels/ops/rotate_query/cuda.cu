@@ -2,7 +2,7 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const RotateQuery& p, const Destination& to) {
+int Launch(const RotateQuery& p, const LaunchTarget& to) {
   return LaunchTasks(to, RotateQueryTask(p));
 }
 

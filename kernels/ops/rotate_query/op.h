@@ -20,7 +20,7 @@ namespace cpu {
 void Run(const RotateQuery& p, const Context& context);
 }
 namespace cuda {
-int Launch(const RotateQuery& p, const Destination& to);
+int Launch(const RotateQuery& p, const LaunchTarget& to);
 }
 
 }  // namespace attnprep::kernels

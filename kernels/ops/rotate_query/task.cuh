@@ -15,9 +15,9 @@ struct RotateQueryTask : QueryTask<RotateQuery> {
   explicit RotateQueryTask(const Params& params)
       : QueryTask(params, params.heads, kWarpLanes / kLanes) {}
 
-  ATTNPREP_HD void Describe(Form& form) {
-    form.Dense(p.positions);
-    form.Fp32(p.rope);
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    assumptions.Dense(p.positions);
+    assumptions.Fp32(p.rope);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
