@@ -59,8 +59,8 @@ int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to) {
   using Insert = QNormRopeKvInsertTask<2, kCompressorThreads>;
   std::optional<cudaError_t> result =
       TryFused<Compress4Task<kKvWidth>, Compress4Task<kIndexWidth>,
-               FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8, kCompressorThreads>,
-               Insert>(pending, to);
+               FewIndexQueriesTask<IndexRowLayout, IndexFp8, kCompressorThreads>, Insert>(pending,
+                                                                                          to);
   if (!result) result = TryFused<Compress128Task<true>, Insert>(pending, to);
   // A layer of V3.2 or GLM in two stages, either side of the query projections; or else in one.
   if (!result && Holds<RmsNorm>(pending)) {
@@ -68,13 +68,11 @@ int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to) {
         TryFused<IndexKeyInsertTask<>, MlaInsertTask, RmsNormTask, ClearIndicesTask>(pending, to);
   }
   if (!result && Holds<RotateQuery>(pending)) {
-    result = TryFused<FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8>, RotateQueryTask>(
-        pending, to);
+    result = TryFused<FewIndexQueriesTask<IndexRowLayout, IndexFp8>, RotateQueryTask>(pending, to);
   }
   if (!result) {
     result = TryFused<PoolIndexKeysTask<true>, IndexKeyInsertTask<>, MlaInsertTask,
-                      FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8>, PackQueryTask>(
-        pending, to);
+                      FewIndexQueriesTask<IndexRowLayout, IndexFp8>, PackQueryTask>(pending, to);
   }
   return result.value_or(cudaSuccess);
 }

@@ -12,18 +12,18 @@ Row Row::Load(const std::byte* from, int width, Half half) {
 }
 
 Row Row::Decode(const Pages& pages, RowAddress from, float kv_scale) {
-  const PageFormat format = pages.encoding.format;
-  if (format == PageFormat::kBf16) return Load(from.values, pages.width);
-  const bool kv584 = format == PageFormat::kKv584, kv656 = format == PageFormat::kKv656;
-  Row row(kv584 ? Kv584::kQuantized : kv656 ? kKvWidth : pages.width);
-  for (int i = 0; i < row.width_; ++i) {
-    float scale = kv_scale;
-    if (kv584) scale = FromUe8m0(static_cast<uint8_t>(from.scales[i / Kv584::kGroup]));
-    if (kv656) scale = Floats{from.values + Kv656::kScalesAt}[i / Kv656::kGroup];
-    row[i] = FromE4m3(static_cast<uint8_t>(from.values[i])) * scale;
-  }
-  if (kv584) row.Append(Load(from.values + Kv584::kQuantized, kRopeWidth));
-  if (kv656) row.Append(Load(from.values + Kv656::kRopeAt, kRopeWidth));
+  Row row(pages.width);
+  KvFormats::Visit(pages.encoding.format, [&]<typename F>(F) {
+    static_assert(F::IsE4m3());
+    const int quantized = std::min(F::kQuantized, pages.width);
+    for (int i = 0; i < quantized; ++i) {
+      float scale = kv_scale;
+      if constexpr (F::HasGroups()) scale = F::ScaleType::Decode(*F::ScaleAt(from, i));
+      row[i] = FromE4m3(static_cast<uint8_t>(*F::ElementAt(from, i))) * scale;
+    }
+    for (int i = quantized; i < pages.width; ++i)
+      row[i] = FromBf16(*reinterpret_cast<const uint16_t*>(F::TailAt(from, i)));
+  });
   return row;
 }
 
@@ -94,42 +94,41 @@ float Row::Amax(int first, int count) const {
   return amax;
 }
 
-Scale Row::QuantizeGroup(ScaleRule rule, int first, int count, std::byte* values) const {
-  const Scale scale = Scale::ForE4m3(rule, Amax(first, count));
-  for (int i = first; i < first + count; ++i)
-    values[i] = std::byte{ToE4m3(values_[i] / scale.value)};
-  return scale;
-}
-
-void Row::StoreTail(int first, std::byte* to, Half half) const {
-  for (int i = first; i < width_; ++i) {
-    reinterpret_cast<uint16_t*>(to)[i - first] = ToHalf(values_[i], half);
+template <typename F>
+float Row::Encode(ScaleRule rule, RowAddress to) const {
+  Scale scale = {1, true};
+  for (int i = 0; const float x : values()) {
+    if constexpr (F::HasGroups()) {
+      if (F::StartsScale(i)) {
+        scale = F::ScaleFor(rule, Amax(i, F::kGroup));
+        if (!F::kScalesApart || to.scales) *F::ScaleAt(to, i) = F::StoredScale(scale, i);
+      }
+    }
+    if (i >= F::kQuantized) {
+      *reinterpret_cast<uint16_t*>(F::TailAt(to, i)) = ToHalf(x, Half::kBf16);
+    } else if constexpr (F::IsE4m3()) {
+      *F::ElementAt(to, i) = std::byte{ToE4m3(x / scale.value)};
+    } else {
+      static_assert(std::is_same_v<typename F::Element, E2m1>);
+      const std::byte code{ToE2m1(x / scale.value)};
+      *F::ElementAt(to, i) = i % 2 ? *F::ElementAt(to, i) | code << 4 : code;
+    }
+    ++i;
   }
+  return scale.value;
 }
 
-void Row::Store(std::byte* to, Half half) const { StoreTail(0, to, half); }
-
-void Row::StoreE4m3(std::byte* to) const {
-  for (float x : values()) *to++ = std::byte{ToE4m3(x)};
+void Row::Store(std::byte* to, Half half) const {
+  for (int i = 0; i < width_; ++i) reinterpret_cast<uint16_t*>(to)[i] = ToHalf(values_[i], half);
 }
+
+void Row::StoreE4m3(std::byte* to) const { Encode<Fp8Rows>({}, {to}); }
 
 void Row::StoreKv(const Encoding& encoding, RowAddress to) {
-  if (encoding.format == PageFormat::kFp8) return StoreE4m3(to.values);
-  if (encoding.format == PageFormat::kBf16) return Store(to.values);
-  if (!encoding.round_once) Round();
-  if (encoding.format == PageFormat::kKv584) {
-    std::memset(to.scales, 0, Kv584::kScaleBytes);
-    for (int g = 0; g < Kv584::kQuantized / Kv584::kGroup; ++g) {
-      const Scale scale = QuantizeGroup(encoding.rule, g * Kv584::kGroup, Kv584::kGroup, to.values);
-      to.scales[g] = std::byte{scale.Ue8m0()};
-    }
-    return StoreTail(Kv584::kQuantized, to.values + Kv584::kQuantized);
-  }
-  auto* scales = reinterpret_cast<float*>(to.values + Kv656::kScalesAt);
-  for (int g = 0; g < kKvWidth / Kv656::kGroup; ++g) {
-    scales[g] = QuantizeGroup(encoding.rule, g * Kv656::kGroup, Kv656::kGroup, to.values).value;
-  }
-  StoreTail(kKvWidth, to.values + Kv656::kRopeAt);
+  KvFormats::Visit(encoding.format, [&]<typename F>(F) {
+    if (F::HasGroups() && !encoding.round_once) Round();
+    Encode<F>(encoding.rule, to);
+  });
 }
 
 float Row::StoreIndex(const Encoding& encoding, RowAddress to) {
@@ -138,20 +137,12 @@ float Row::StoreIndex(const Encoding& encoding, RowAddress to) {
     Hadamard();
     Round();
   }
-  if (encoding.format == PageFormat::kIndexFp8) {
-    const float scale = QuantizeGroup(encoding.rule, 0, width_, to.values).value;
-    if (to.scales) *reinterpret_cast<float*>(to.scales) = scale;
-    return scale;
-  }
-  for (int first = 0; first < width_; first += kMxGroup) {
-    const Scale scale = Scale::ForE2m1(Amax(first, kMxGroup));
-    to.scales[first / kMxGroup] = std::byte{scale.Ue8m0()};
-    for (int i = first; i < first + kMxGroup; i += 2) {
-      to.values[i / 2] = static_cast<std::byte>(ToE2m1(values_[i] / scale.value) |
-                                                ToE2m1(values_[i + 1] / scale.value) << 4);
-    }
-  }
-  return 1;
+  float only_scale = 1;
+  IndexFormats::Visit(encoding.format, [&]<typename F>(F) {
+    const float scale = Encode<F>(encoding.rule, to);
+    if (F::kScales == 1) only_scale = scale;
+  });
+  return only_scale;
 }
 
 }  // namespace attnprep::kernels::cpu

@@ -38,17 +38,18 @@ class Row {
 
   void Store(std::byte* to, Half half = Half::kBf16) const;
   void StoreE4m3(std::byte* to) const;
-  // As a KV format. Unless the encoding rounds once, all but plain FP8 round to bf16 first.
+  // As a KV format. Groups are quantized from bf16, unless the encoding rounds once.
   void StoreKv(const Encoding& encoding, RowAddress to);
   // Rounds to bf16 unless the encoding rounds once, applies its Hadamard rotation, and quantizes.
-  // `to.scales` may be null for FP8. Returns the FP8 scale, or 1.
+  // If the row has one scale, `to.scales` may be null, and that is returned. Otherwise 1 is.
   float StoreIndex(const Encoding& encoding, RowAddress to);
 
  private:
   void Hadamard();
   float Amax(int first, int count) const;
-  Scale QuantizeGroup(ScaleRule rule, int first, int count, std::byte* values) const;
-  void StoreTail(int first, std::byte* to, Half half = Half::kBf16) const;
+  // Returns the last group's scale.
+  template <typename F>
+  float Encode(ScaleRule rule, RowAddress to) const;
 
   int width_;
   std::array<float, kKvWidth + kRopeWidth> values_ = {};

@@ -40,6 +40,21 @@ ATTNPREP_DEVICE uint32_t PackE4m3(float a, float b) {
   return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3);
 }
 
+// Index rows stay in pairs of bf16 as long as they can: their kernels are short of issue slots.
+// The signs of this result mean nothing.
+ATTNPREP_DEVICE uint32_t LargerMagnitudes(uint32_t a, uint32_t b) {
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+ATTNPREP_DEVICE uint32_t LargestMagnitudes(uint4 vec) {
+  return LargerMagnitudes(LargerMagnitudes(vec.x, vec.y), LargerMagnitudes(vec.z, vec.w));
+}
+
+ATTNPREP_DEVICE float AmaxOfPair(uint32_t pair) {
+  return FromBits(LargerMagnitudes(pair, pair << 16) & 0x7FFF0000);
+}
+
 // Four values of a Floats as they were loaded. Converting them waits for the load, so a thread
 // first issues all its loads and then converts.
 class Loaded4 {

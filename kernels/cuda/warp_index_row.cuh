@@ -4,7 +4,7 @@
 #ifndef ATTNPREP_KERNELS_CUDA_WARP_INDEX_ROW_CUH_
 #define ATTNPREP_KERNELS_CUDA_WARP_INDEX_ROW_CUH_
 
-#include "kernels/cuda/encode.cuh"
+#include "kernels/cuda/row.cuh"
 
 namespace attnprep::kernels::cuda {
 
@@ -147,46 +147,6 @@ ATTNPREP_DEVICE uint2 Hadamard(uint2 packed) {
   for (const int lanes : {4, 16, 8})
     row = WarpIndexRow::Make([&](int i) { return Butterfly(row.v[i], lanes); });
   return row.Times(kHadamardGain).Pack();
-}
-
-// These are as for an IndexRow.
-ATTNPREP_DEVICE Quantized StoreIndexFp8(WarpIndexRow row, float amax, ScaleRule rule, RowAddress to,
-                                        bool live) {
-  const Scale scale = Scale::ForE4m3(rule, amax);
-  row = scale.power_of_two ? row.Times(scale.Inverse())
-                           : WarpIndexRow::Make([&](int i) { return row.v[i] / scale.value; });
-  if (live) {
-    Write(to.values + WarpIndexRow::Column(),
-          PackE4m3(row.v[0], row.v[1]) | PackE4m3(row.v[2], row.v[3]) << 16);
-  }
-  if (live & (to.scales != nullptr) & (Lane() == 0)) Write(to.scales, scale.value);
-  return {scale.value, IsFinite(amax)};
-}
-
-ATTNPREP_DEVICE Quantized StoreIndex(uint2 packed, const Encoding& encoding, RowAddress to,
-                                     bool live) {
-  const int column = WarpIndexRow::Column();
-  if (encoding.hadamard) packed = Hadamard(packed);
-  const float amax = AmaxOfPair(LargerMagnitudes(packed.x, packed.y));
-  const float row_amax = MaxOverWarp(amax);
-  if (encoding.format == PageFormat::kIndexFp8)
-    return StoreIndexFp8(WarpIndexRow::Unpack(packed), row_amax, encoding.rule, to, live);
-  const Scale scale = Scale::ForE2m1(MaxOver<kMxGroup / 4>(amax));
-  if (live) Write<uint16_t>(to.values + column / 2, ToE2m1({packed.x, packed.y, 0, 0}, scale));
-  if (live && column % kMxGroup == 0) Write(to.scales + column / kMxGroup, scale.Ue8m0());
-  return {1, IsFinite(row_amax)};
-}
-
-ATTNPREP_DEVICE Quantized StoreRotated(WarpIndexRow row, const WarpIndexRotation& rotation,
-                                       const Encoding& encoding, RowAddress to, bool live) {
-  row = rotation.Apply(row);
-  if (!encoding.round_once) return StoreIndex(row.Pack(), encoding, to, live);
-  return StoreIndexFp8(row, MaxOverWarp(row.LaneAmax()), encoding.rule, to, live);
-}
-
-ATTNPREP_DEVICE Quantized StoreRotated(uint2 packed, const WarpIndexRotation& rotation,
-                                       const Encoding& encoding, RowAddress to, bool live) {
-  return StoreRotated(WarpIndexRow::Unpack(packed), rotation, encoding, to, live);
 }
 
 }  // namespace attnprep::kernels::cuda

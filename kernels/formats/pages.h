@@ -1,4 +1,4 @@
-// Page layouts and block tables: all arithmetic from a row number to an address.
+// Pages and block tables: all arithmetic from a row number to an address.
 #ifndef ATTNPREP_KERNELS_FORMATS_PAGES_H_
 #define ATTNPREP_KERNELS_FORMATS_PAGES_H_
 
@@ -8,78 +8,16 @@
 #include "kernels/common/arguments.h"
 #include "kernels/common/context.h"
 #include "kernels/common/view_record.h"
+#include "kernels/formats/all.h"
 
 namespace attnprep::kernels {
 
-enum class PageFormat : uint8_t {
-  kKv584,
-  kKv656,
-  kBf16,
-  kFp8,
-  kIndexFp8,
-  kIndexMxfp4,
-  kState,
-  kOnlineState,
-};
-
-struct Kv584 {
-  static constexpr int kGroup = 64;
-  static constexpr int kQuantized = kKvWidth - kRopeWidth;  // The rest stays in 16 bits.
-  static constexpr int kValueBytes = kQuantized + 2 * kRopeWidth;
-  static constexpr int kScaleBytes = 8;  // Seven scales and a zero.
-};
-
-struct Kv656 {
-  static constexpr int kGroup = 128;
-  static constexpr int kScalesAt = kKvWidth;
-  static constexpr int kRopeAt = kScalesAt + 4 * (kKvWidth / kGroup);
-  static constexpr int kBytes = kRopeAt + 2 * kRopeWidth;
-};
-static_assert(Kv584::kValueBytes + Kv584::kScaleBytes == 584 && Kv656::kBytes == 656);
-
-inline constexpr int kMxGroup = 32;
-inline constexpr int kIndexScaleBytes = 4;
-
-// A row's bytes. A page holds all its rows' values, then all their separate scales.
-struct RowSize {
-  int values;
-  int scales;
-};
-
-constexpr RowSize SizeOfRow(PageFormat format, int width) {
-  switch (format) {
-    case PageFormat::kKv584:
-      return {Kv584::kValueBytes, Kv584::kScaleBytes};
-    case PageFormat::kKv656:
-      return {Kv656::kBytes, 0};
-    case PageFormat::kBf16:
-      return {2 * width, 0};
-    case PageFormat::kFp8:
-      return {width, 0};
-    case PageFormat::kIndexFp8:
-      return {width, kIndexScaleBytes};
-    case PageFormat::kIndexMxfp4:
-      return {width / 2, kIndexScaleBytes};
-    case PageFormat::kState:
-      return {4 * width, 0};
-    case PageFormat::kOnlineState:
-      return {3 * 4 * width, 0};
-  }
-  return {};
-}
-
 // How a row is encoded.
 struct Encoding {
-  PageFormat format = PageFormat::kKv584;
+  PageFormat format = {};
   ScaleRule rule = ScaleRule::kPow2Amax;
   bool hadamard = false;
   bool round_once = false;  // Norms and rotations before it do not round to bf16.
-};
-
-// `values` is null for no row.
-struct RowAddress {
-  std::byte* values = nullptr;
-  std::byte* scales = nullptr;
 };
 
 struct Pages {

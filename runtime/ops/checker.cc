@@ -290,9 +290,10 @@ kernels::Pages Checker::View(Field field, const v1::ViewRef& ref, Use use, Forma
   const std::optional<Resolver::BoundView> bound = Resolve(field, resolver_.View(ref));
   if (!bound) return {};
   const v1::View& view = *bound->view;
-  if (formats.size() > 0 && std::ranges::count(formats, view.format()) == 0) {
-    const auto format = [](std::string* out, v1::PageFormat f) {
-      out->append(v1::PageFormat_Name(f));
+  kernels::Pages pages = ToPages(view, bound->slab);
+  if (std::ranges::count(formats, pages.encoding.format) == 0) {
+    const auto format = [](std::string* out, kernels::PageFormat f) {
+      out->append(v1::PageFormat_Name(static_cast<int>(f)));
     };
     Fail(field, absl::StrFormat("has format %s, but must be %s", v1::PageFormat_Name(view.format()),
                                 absl::StrJoin(formats, " or ", format)));
@@ -304,10 +305,9 @@ kernels::Pages Checker::View(Field field, const v1::ViewRef& ref, Use use, Forma
            PagePayload(view), true, use == kInsert ? std::string_view(ref.name()) : ""});
   }
   if (stamps) *stamps = bound->stamps;
-  kernels::Pages pages = ToPages(view, bound->slab);
   if (bound->managed && (use == kInsert || use == kMove))
     pages.guard.engine = EngineOf(ref.cache());
-  if (pages.guard.engine != 0 || view.format() == v1::PAGE_FORMAT_FP8)
+  if (pages.guard.engine != 0 || TraitsOf(pages.encoding.format).view_scale)
     pages.guard.record = bound->record;
   return pages;
 }

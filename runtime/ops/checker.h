@@ -5,6 +5,7 @@
 #include <array>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -52,7 +53,7 @@ struct Axis {
 
 using Shape = std::initializer_list<Axis>;
 using Types = std::initializer_list<v1::DataType>;
-using Formats = std::initializer_list<v1::PageFormat>;
+using Formats = std::span<const kernels::PageFormat>;
 
 // A checked tensor.
 struct Bound {
@@ -111,8 +112,8 @@ class Checker {
             Alignment alignment = kVectors, const Bound* in_place = nullptr);
   std::byte* Scratch(Field field, const v1::Tensor& tensor, int64_t bytes);
   // `stamps` gets those of a view of state, or null.
-  kernels::Pages View(Field field, const v1::ViewRef& ref, Use use, Formats formats = {},
-                      uint64_t** stamps = nullptr);
+  kernels::Pages View(Field field, const v1::ViewRef& ref, Use use,
+                      Formats formats = kernels::AllFormats::kIds, uint64_t** stamps = nullptr);
 
   // Adds a kernel of the current operation. They run in the order of these calls.
   void Emit(const kernels::Op& op);

@@ -17,8 +17,7 @@ void Check(const v1::Compress& op, Checker& c) {
     return;
   const bool overlap = op.ratio() == 4;
   p.pages = c.View("view", op.view(), Checker::kInsert,
-                   {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8,
-                    v1::PAGE_FORMAT_INDEX_FP8, v1::PAGE_FORMAT_INDEX_MXFP4});
+                   (kernels::V4KvFormats{} + kernels::IndexFormats{}).kIds);
   RefuseRoundOnce(c, p.pages);
   const int width = p.pages.width, projected = overlap ? 2 * width : width;
   c.Require(width == kKvWidth || (overlap && width == kIndexWidth), "view",

@@ -100,7 +100,7 @@ float ScaleOr1(Checker& c, Field field, bool given, float value) {
 }
 
 kernels::Pages IndexView(Checker& c, const v1::ViewRef& view, Checker::Use use) {
-  return c.View("view", view, use, {v1::PAGE_FORMAT_INDEX_FP8, v1::PAGE_FORMAT_INDEX_MXFP4});
+  return c.View("view", view, use, kernels::IndexFormats::kIds);
 }
 
 }  // namespace attnprep::runtime

@@ -4,6 +4,7 @@
 
 #include "attnprep/v1/operations.pb.h"
 #include "runtime/ops/checker.h"
+#include "runtime/ops/view.h"
 
 namespace attnprep::runtime {
 
@@ -59,7 +60,7 @@ float ScaleOr1(Checker& c, Field field, bool given, float value);
 // The field "kv_scale" of `op`, which only an FP8 view takes. It is noted in `pages`.
 template <typename Op>
 float KvScale(Checker& c, const Op& op, kernels::Pages& pages) {
-  const bool fp8 = pages.encoding.format == kernels::PageFormat::kFp8;
+  const bool fp8 = TraitsOf(pages.encoding.format).view_scale;
   c.Require(!op.has_kv_scale() || op.kv_scale() == 1 || fp8, "kv_scale",
             "is %g, but only a PAGE_FORMAT_FP8 view has one", op.kv_scale());
   const float scale = ScaleOr1(c, "kv_scale", op.has_kv_scale(), op.kv_scale());

@@ -29,9 +29,7 @@ void RequestsIn(Checker& c, const Op& op, const kernels::Pages& pages, int32_t b
 template <typename Op>
 kernels::GatherKv GatherKvIn(Checker& c, const Op& op, RowSource::Kind kind, Size& batch) {
   kernels::GatherKv p = {.source = {.kind = kind}};
-  p.pages = c.View(
-      "view", op.view(), Checker::kRead,
-      {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_KV656, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
+  p.pages = c.View("view", op.view(), Checker::kRead, kernels::KvFormats::kIds);
   p.kv_scale = KvScale(c, op, p.pages);
   p.scale_given = op.has_kv_scale();
   p.source.seq_lens = Int32sIn(c, "seq_lens", op.seq_lens(), batch);
@@ -84,16 +82,14 @@ void Check(const v1::GatherIndexKeys& op, Checker& c) {
               "is empty, but needs one entry more than there are requests");
     RequestsIn(c, op, p.pages, *starts - 1, p.source);
   }
-  const bool fp8 = p.pages.encoding.format == kernels::PageFormat::kIndexFp8;
+  const bool fp8 = TraitsOf(p.pages.encoding.format).e4m3;
   p.values_out = c.Out("values_out", op.values_out(), {fp8 ? kFp8 : kUint8, fp8 ? kUint8 : kFp8},
                        {rows, p.pages.row.values})
                      .rows();
-  const Bound scales = c.Out("scales_out", op.scales_out(), {kUint8},
-                             {rows, kernels::kIndexScaleBytes}, Checker::kElements);
-  c.Require(
-      (reinterpret_cast<uintptr_t>(scales.data) | scales.strides[0]) % kernels::kIndexScaleBytes ==
-          0,
-      "scales_out", "has rows that are not aligned to 4 bytes");
+  const Bound scales = c.Out("scales_out", op.scales_out(), {kUint8}, {rows, p.pages.row.scales},
+                             Checker::kElements);
+  c.Require((reinterpret_cast<uintptr_t>(scales.data) | scales.strides[0]) % sizeof(uint32_t) == 0,
+            "scales_out", "has rows that are not aligned to 4 bytes");
   p.scales_out = scales.rows();
   p.source.rows = *rows;
   if (*rows > 0) c.Emit(p);

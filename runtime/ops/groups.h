@@ -15,8 +15,8 @@ kernels::Groups GroupsIn(Checker& c, const Op& op, Size& tokens, int ratio, bool
   groups.positions = Int64sIn(c, "positions", op.positions(), tokens);
   groups.requests = Int32sIn(c, "token_to_request", op.token_to_request(), tokens);
   groups.slots = SlotsIn(c, "slots", op.slots(), tokens);
-  groups.state = c.View("state.view", state.view(), Checker::kInsert,
-                        {v1::PAGE_FORMAT_STATE, v1::PAGE_FORMAT_ONLINE_STATE}, &groups.stamps);
+  groups.state = c.View("state.view", state.view(), Checker::kInsert, kernels::StateFormats::kIds,
+                        &groups.stamps);
   if (groups.online()) {
     c.Require(ratio == 128, "state.view", "is online, which needs ratio 128 and not %d", ratio);
   } else {

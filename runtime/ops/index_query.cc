@@ -22,8 +22,9 @@ void Check(const v1::IndexQuery& op, Checker& c) {
   p.bf16_weights = weights.dtype == kBf16;
   RotationIn(c, op, tokens, p);
   p.live = ValidIn(c, op.valid(), tokens);
-  p.encoding = IndexView(c, op.view(), Checker::kGeometry).encoding;
-  const bool fp8 = p.encoding.format == kernels::PageFormat::kIndexFp8;
+  const kernels::Pages keys = IndexView(c, op.view(), Checker::kGeometry);
+  p.encoding = keys.encoding;
+  const FormatTraits format = TraitsOf(p.encoding.format);
   c.Require(v1::ScaleRule_IsValid(op.scale_rule()), "scale_rule", "is %d, which is not a ScaleRule",
             op.scale_rule());
   p.encoding.rule =
@@ -32,15 +33,15 @@ void Check(const v1::IndexQuery& op, Checker& c) {
                                            : 1 / std::sqrt(double{kIndexWidth});
   p.head_scale = op.has_head_scale() ? ScaleOr1(c, "head_scale", true, op.head_scale())
                                      : 1 / std::sqrt(std::max(*heads, 1));
-  p.values_out = c.Out("values_out", op.values_out(), {fp8 ? kFp8 : kUint8},
-                       {tokens, heads, fp8 ? kIndexWidth : kIndexWidth / 2})
+  p.values_out = c.Out("values_out", op.values_out(), {format.e4m3 ? kFp8 : kUint8},
+                       {tokens, heads, keys.row.values})
                      .rows();
-  if (fp8) {
+  if (format.scales == 1) {
     c.Require(!Given(op.scales_out()), "scales_out",
               "is given, but FP8 scales are folded into weights_out");
   } else {
-    p.scales_out = c.Out("scales_out", op.scales_out(), {kUint8},
-                         {tokens, heads, kernels::kIndexScaleBytes}, Checker::kElements)
+    p.scales_out = c.Out("scales_out", op.scales_out(), {kUint8}, {tokens, heads, keys.row.scales},
+                         Checker::kElements)
                        .rows();
   }
   p.weights_out =

@@ -16,12 +16,13 @@ void Check(const v1::MlaInsert& op, Checker& c) {
   const bool rotary = HasRotaryPart(op.k_rope());
   if (rotary) p.k_rope = c.In("k_rope", op.k_rope(), {kBf16}, {tokens, kRopeWidth}).rows();
   p.slots = SlotsIn(c, "slots", op.slots(), tokens);
-  p.pages = c.View("view", op.view(), Checker::kInsert,
-                   {v1::PAGE_FORMAT_KV656, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
+  p.pages = c.View("view", op.view(), Checker::kInsert, kernels::LatentFormats::kIds);
+  // A format with no narrower form gets zeros for a missing rotary part.
+  const FormatTraits format = TraitsOf(p.pages.encoding.format);
   const int width = kKvWidth + (rotary ? kRopeWidth : 0);
-  c.Require(p.pages.width == width || p.pages.encoding.format == kernels::PageFormat::kKv656,
-            "view", "has width %d, but latent and k_rope have %d", p.pages.width, width);
-  p.kv_scale = p.pages.encoding.format == kernels::PageFormat::kFp8 ? KvScale(c, op, p.pages) : 1;
+  c.Require(p.pages.width == width || (p.pages.width > width && format.widths.size() == 1), "view",
+            "has width %d, but latent and k_rope have %d", p.pages.width, width);
+  p.kv_scale = format.view_scale ? KvScale(c, op, p.pages) : 1;
   if (Given(op.norm_weight())) {
     p.norm = {.weight = WeightIn(c, "norm_weight", op.norm_weight(), kKvWidth),
               .eps = Epsilon(c, op.eps())};

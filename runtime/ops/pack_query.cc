@@ -24,8 +24,7 @@ void Check(const v1::PackQuery& op, Checker& c) {
   p.gain = 1 / p.scale;
   if (op.has_view()) {
     const kernels::Pages pages =
-        c.View("view", op.view(), Checker::kGeometry,
-               {v1::PAGE_FORMAT_KV656, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
+        c.View("view", op.view(), Checker::kGeometry, kernels::LatentFormats::kIds);
     p.round_once = p.fp8 && pages.encoding.round_once;
   }
   p.rope_out = rotary || op.pad_rope();

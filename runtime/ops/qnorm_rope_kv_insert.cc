@@ -27,11 +27,10 @@ void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
   }
   if (has_kv || op.has_view()) {
     p.pages = c.View("view", op.view(), has_kv ? Checker::kInsert : Checker::kGeometry,
-                     {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8});
+                     kernels::V4KvFormats::kIds);
     c.Require(p.pages.width == kKvWidth, "view", "has width %d, but must have 512", p.pages.width);
     RefuseRoundOnce(c, p.pages);
-    c.Require(!has_kv || dtype == kBf16 || p.pages.encoding.format != kernels::PageFormat::kBf16,
-              "kv",
+    c.Require(!has_kv || dtype == kBf16 || p.pages.encoding.format != kernels::Bf16Rows::kId, "kv",
               "has dtype float16, but the rows of a PAGE_FORMAT_BF16 view are read as bfloat16");
   }
   RopeIn(c, op, Given(op.rope_table()) || Given(op.positions()), tokens, p);

@@ -1,7 +1,6 @@
 #include "runtime/ops/view.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -16,68 +15,43 @@ constexpr uint64_t kMaxBytes = uint64_t{1} << 47;
 constexpr uint64_t kMaxPageBytes = uint64_t{1} << 30;
 constexpr uint64_t kAlignment = 16;
 
-// The kernels' enums are the messages', without UNSPECIFIED.
-static_assert(v1::PAGE_FORMAT_ONLINE_STATE - 1 == static_cast<int>(PageFormat::kOnlineState));
+// The kernels' enum is the message's, without UNSPECIFIED.
 static_assert(v1::SCALE_RULE_LINEAR_MIN - 1 == static_cast<int>(kernels::ScaleRule::kLinearMin));
 
-PageFormat FormatOf(const v1::View& view) { return static_cast<PageFormat>(view.format() - 1); }
-kernels::RowSize RowOf(const v1::View& view) { return SizeOfRow(FormatOf(view), view.width()); }
+PageFormat FormatOf(const v1::View& view) { return static_cast<PageFormat>(view.format()); }
+kernels::RowSize RowOf(const v1::View& view) {
+  return TraitsOf(FormatOf(view)).size_of_row(view.width());
+}
 
 template <typename... Args>
 absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... args) {
   return absl::InvalidArgumentError(absl::StrFormat(format, args...));
 }
 
-// The first is the default, except for state, which has none.
-std::vector<uint32_t> Widths(PageFormat format) {
-  using kernels::kIndexWidth, kernels::kKvWidth, kernels::kRopeWidth;
-  switch (format) {
-    case PageFormat::kKv584:
-    case PageFormat::kOnlineState:
-      return {kKvWidth};
-    case PageFormat::kKv656:
-      return {kKvWidth + kRopeWidth};
-    case PageFormat::kBf16:
-    case PageFormat::kFp8:
-      return {kKvWidth, kKvWidth + kRopeWidth};
-    case PageFormat::kIndexFp8:
-    case PageFormat::kIndexMxfp4:
-      return {kIndexWidth};
-    case PageFormat::kState:
-      return {4 * kKvWidth, 2 * kKvWidth, 4 * kIndexWidth, 2 * kIndexWidth};
-  }
-  return {};
-}
-
 absl::Status CompleteEncoding(v1::View& view) {
-  const PageFormat format = FormatOf(view);
+  const FormatTraits format = TraitsOf(FormatOf(view));
   const std::string& name = v1::PageFormat_Name(view.format());
-  const std::vector<uint32_t> widths = Widths(format);
-  if (view.width() == 0 && format != PageFormat::kState) view.set_width(widths[0]);
-  if (std::ranges::count(widths, view.width()) == 0) {
+  if (view.width() == 0 && format.default_width) view.set_width(format.widths[0]);
+  if (std::ranges::count(format.widths, int64_t{view.width()}) == 0) {
     return Invalid("width is %d, but %s takes %s", view.width(), name,
-                   absl::StrJoin(widths, " or "));
+                   absl::StrJoin(format.widths, " or "));
   }
-  if (view.hadamard() && format != PageFormat::kIndexFp8 && format != PageFormat::kIndexMxfp4) {
+  if (view.hadamard() && !format.takes_hadamard) {
     return Invalid("hadamard is set, but %s is not an index format", name);
   }
-  const bool latent =
-      format == PageFormat::kKv656 || format == PageFormat::kBf16 || format == PageFormat::kFp8;
-  if (view.round_once() && !latent && (format != PageFormat::kIndexFp8 || view.hadamard())) {
+  if (view.round_once() && (!format.takes_round_once || view.hadamard())) {
     return Invalid("round_once is set, but %s%s has no such rounding", name,
                    view.hadamard() ? " with hadamard" : "");
   }
   if (!v1::ScaleRule_IsValid(view.scale_rule())) {
     return Invalid("scale_rule is %d, which is not a ScaleRule", view.scale_rule());
   }
-  const bool scaled = format == PageFormat::kKv584 || format == PageFormat::kKv656 ||
-                      format == PageFormat::kIndexFp8;
   if (view.scale_rule() == v1::SCALE_RULE_UNSPECIFIED) {
-    if (!scaled) return absl::OkStatus();
-    view.set_scale_rule(format == PageFormat::kKv656 ? v1::SCALE_RULE_POW2_SCALE
-                                                     : v1::SCALE_RULE_POW2_AMAX);
+    if (!format.takes_rule) return absl::OkStatus();
+    view.set_scale_rule(static_cast<v1::ScaleRule>(static_cast<int>(format.default_rule) + 1));
   }
-  if (!scaled || (format == PageFormat::kKv584 && view.scale_rule() >= v1::SCALE_RULE_LINEAR)) {
+  if (!format.takes_rule ||
+      (format.only_powers_of_two && view.scale_rule() >= v1::SCALE_RULE_LINEAR)) {
     return Invalid("scale_rule is %s, whose scales %s cannot hold",
                    v1::ScaleRule_Name(view.scale_rule()), name);
   }
@@ -101,8 +75,7 @@ absl::Status CompleteStrides(v1::View& view) {
                    view.page_rows(), view.row_stride());
   }
   if (view.page_stride() == 0) {
-    // FlashMLA addresses KV584 pages in units of a row.
-    const uint64_t unit = view.format() == v1::PAGE_FORMAT_KV584 ? dense : kAlignment;
+    const uint64_t unit = TraitsOf(FormatOf(view)).pages_in_rows ? dense : kAlignment;
     view.set_page_stride(
         kernels::RoundUp(view.page_rows() * (view.row_stride() + row.scales), unit));
   }
@@ -115,8 +88,32 @@ absl::Status CompleteStrides(v1::View& view) {
 
 }  // namespace
 
+FormatTraits TraitsOf(PageFormat format) {
+  FormatTraits traits = {};
+  kernels::AllFormats::Visit(format, [&]<typename F>(F) {
+    traits = {.widths = F::kWidths,
+              .default_width = F::kDefaultWidth,
+              .size_of_row = F::SizeOfRow,
+              .e4m3 = F::IsE4m3(),
+              .scales = F::kScales,
+              .takes_rule = F::HasGroups() && F::IsE4m3(),
+              .only_powers_of_two = F::ScaleType::kOnlyPowersOfTwo,
+              .default_rule = F::kDefaultRule,
+              .view_scale = F::kViewScale,
+              .pages_in_rows = F::kPagesInRows,
+              .takes_hadamard = F::kTakesHadamard,
+              .takes_round_once = F::kTakesRoundOnce};
+  });
+  return traits;
+}
+
+uint64_t StampBytes(const v1::View& view) {
+  const bool state = std::ranges::count(kernels::StateFormats::kIds, FormatOf(view)) > 0;
+  return state ? view.pages() * view.page_rows() * sizeof(uint64_t) : 0;
+}
+
 absl::StatusOr<v1::View> CompleteView(v1::View view) {
-  if (view.format() == v1::PAGE_FORMAT_UNSPECIFIED || !v1::PageFormat_IsValid(view.format())) {
+  if (!v1::PageFormat_IsValid(view.format()) || TraitsOf(FormatOf(view)).widths.empty()) {
     return Invalid("format is %d, which is not a page format", view.format());
   }
   if (view.page_rows() == 0) return Invalid("page_rows is 0");

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -18,14 +19,28 @@ namespace attnprep::runtime {
 inline constexpr std::string_view kRecordsTensor = ":records";
 inline std::string StampsTensor(const v1::View& view) { return ":stamps." + view.name(); }
 // 0 unless the view holds compressor state.
-inline uint64_t StampBytes(const v1::View& view) {
-  const bool state =
-      view.format() == v1::PAGE_FORMAT_STATE || view.format() == v1::PAGE_FORMAT_ONLINE_STATE;
-  return state ? view.pages() * view.page_rows() * sizeof(uint64_t) : 0;
-}
+uint64_t StampBytes(const v1::View& view);
 
 // Checks `view` and fills in its defaults. Errors start with the field's name.
 absl::StatusOr<v1::View> CompleteView(v1::View view);
+
+// What a format's type states, for code that has only its id.
+struct FormatTraits {
+  std::span<const int> widths;
+  bool default_width;
+  kernels::RowSize (*size_of_row)(int width);
+  bool e4m3;
+  int scales;
+  bool takes_rule;
+  bool only_powers_of_two;
+  kernels::ScaleRule default_rule;
+  bool view_scale;
+  bool pages_in_rows;
+  bool takes_hadamard;
+  bool takes_round_once;
+};
+// Without widths for an unknown format.
+FormatTraits TraitsOf(kernels::PageFormat format);
 
 // The functions below take a view that CompleteView returned.
 

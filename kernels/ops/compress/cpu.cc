@@ -51,7 +51,7 @@ void Emit(const Compress& p, const Token& token, const Pool& pool, const Context
     return;
   }
   row.Round();
-  if (p.pages.encoding.format == PageFormat::kFp8) row.Multiply(p.kv_gain);
+  row.Multiply(p.kv_gain);
   row.StoreKv(p.pages.encoding, to);
 }
 

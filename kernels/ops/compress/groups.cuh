@@ -78,7 +78,7 @@ ATTNPREP_HD void AssumeGroups(Groups& groups, int32_t ratio, bool overlap,
   assumptions.Is(groups.overlap, overlap);
   assumptions.Dense(groups.positions, groups.requests, groups.slots, groups.state_slots);
   assumptions.Direct(groups.state_table);
-  if (ratio == 4) assumptions.Is(groups.state.encoding.format, PageFormat::kState);
+  if (ratio == 4) assumptions.Is(groups.state.encoding.format, SavedInputs::kId);
 }
 
 ATTNPREP_DEVICE void PrefetchRun(uint32_t worker, const Groups& groups) {

@@ -31,7 +31,7 @@ struct Groups {
     int64_t position;
   };
 
-  ATTNPREP_HD bool online() const { return state.encoding.format == PageFormat::kOnlineState; }
+  ATTNPREP_HD bool online() const { return state.encoding.format == OnlineState::kId; }
   ATTNPREP_HD Token At(int32_t t) const { return {t, requests[t], positions[t]}; }
   ATTNPREP_HD int32_t PlaceInGroup(const Token& token) const {
     return token.position & (ratio - 1);

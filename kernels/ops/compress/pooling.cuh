@@ -3,8 +3,8 @@
 #ifndef ATTNPREP_KERNELS_OPS_COMPRESS_POOLING_CUH_
 #define ATTNPREP_KERNELS_OPS_COMPRESS_POOLING_CUH_
 
+#include "kernels/cuda/encode_index.cuh"
 #include "kernels/cuda/placement.cuh"
-#include "kernels/cuda/warp_index_row.cuh"
 #include "kernels/ops/compress/groups.cuh"
 
 namespace attnprep::kernels::cuda {
@@ -100,7 +100,7 @@ class KvEmitter {
  public:
   static constexpr int kChannels = 2 * kWarpLanes;
   static constexpr int kParts = kKvWidth / kChannels;
-  static_assert(kChannels == Kv584::kGroup && kChannels == kRopeWidth);
+  static_assert(kChannels == kRopeWidth);
 
   ATTNPREP_DEVICE KvEmitter(const Compress& p, const Placement& output, int part)
       : p_(p), part_(part), weight_(p.norm.weight, column()), to_(output.to) {
@@ -126,7 +126,8 @@ class KvEmitter {
     const float2 weight = weight_.Get(p_.norm.weight.bf16);
     float a = pooled.x * gain * weight.x, b = pooled.y * gain * weight.y;
     if (rotary()) RotatePair(a, b, cos_.Get(p_.rope.bf16), sin_.Get(p_.rope.bf16));
-    Store(PackPair<Half::kBf16>(a, b));
+    const uint32_t pair = PackPair<Half::kBf16>(a, b);
+    V4KvFormats::Visit(p_.pages.encoding.format, [&]<typename F>(F) { Encode<F>(pair); });
     // What only the weights spoil is counted by each part that it is in.
     const bool spoiled = __any_sync(kAllLanes, !(IsFinite(a) & IsFinite(b)));
     context.CountIf(IsFinite(squares) ? spoiled & (Lane() == 0) : column() == 0, Fault::kNonFinite);
@@ -135,18 +136,26 @@ class KvEmitter {
  private:
   ATTNPREP_DEVICE bool rotary() const { return part_ == kParts - 1; }
 
-  ATTNPREP_DEVICE void Store(uint32_t pair) const {
-    const Encoding& encoding = p_.pages.encoding;
+  template <typename F>
+  ATTNPREP_DEVICE void Encode(uint32_t pair) const {
+    static_assert(F::IsE4m3() && F::kGroup <= kChannels && F::kQuantized % kChannels == 0);
+    float gain = p_.kv_gain;
+    if constexpr (F::HasGroups()) {
+      static_assert(F::ScaleType::kOnlyPowersOfTwo);
+      const float own = AmaxOfPair(pair);
+      const Scale scale =
+          F::ScaleFor(p_.pages.encoding.rule,
+                      F::kGroup == kChannels ? MaxOverWarp(own) : MaxOver<F::kGroup / 2>(own));
+      gain = scale.Inverse();
+      if (F::StartsScale(column()))
+        Write(F::ScaleAt(to_, column()), F::StoredScale(scale, column()));
+    }
     const float2 x = UnpackPair<Half::kBf16>(pair);
-    const auto store_e4m3 = [&](float gain) {
-      Write<uint16_t>(to_.values + column(), PackE4m3(x.x * gain, x.y * gain));
-    };
-    if (encoding.format == PageFormat::kBf16) return Write(to_.values + 2 * column(), pair);
-    if (encoding.format == PageFormat::kFp8) return store_e4m3(p_.kv_gain);
-    const Scale scale = Scale::PowerOfTwoForE4m3(encoding.rule, MaxOverWarp(AmaxOfPair(pair)));
-    rotary() ? Write(to_.values + 2 * column() - Kv584::kQuantized, pair)
-             : store_e4m3(scale.Inverse());
-    if (Lane() == 0) Write<uint8_t>(to_.scales + part_, rotary() ? 0 : scale.Ue8m0());
+    if (F::kQuantized >= kKvWidth || (F::kQuantized > 0 && part_ < F::kQuantized / kChannels)) {
+      Write<uint16_t>(F::ElementAt(to_, column()), PackE4m3(x.x * gain, x.y * gain));
+    } else {
+      Write(F::TailAt(to_, column()), pair);
+    }
   }
 
   const Compress& p_;

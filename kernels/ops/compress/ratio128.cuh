@@ -60,9 +60,9 @@ struct Compress128Task : Task<Compress> {
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
     AssumeGroups(p.groups, kRatio, false, assumptions);
-    assumptions.Encodes(p.pages.encoding, PageFormat::kKv584);
+    assumptions.Encodes(p.pages.encoding, Kv584::kId);
     assumptions.Fp32(p.rope);
-    if (kBlockThreadGroups > 1) assumptions.Is(p.groups.state.encoding.format, PageFormat::kState);
+    if (kBlockThreadGroups > 1) assumptions.Is(p.groups.state.encoding.format, SavedInputs::kId);
     if (!kFew) return;
     short_runs.OneTokenEach(assumptions);
     saver.OneTokenEach(assumptions);

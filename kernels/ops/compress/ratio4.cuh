@@ -35,8 +35,7 @@ struct Compress4Task : Task<Compress> {
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
     AssumeGroups(p.groups, kRatio, true, assumptions);
-    assumptions.Encodes(p.pages.encoding,
-                        kWidth == kKvWidth ? PageFormat::kKv584 : PageFormat::kIndexFp8);
+    assumptions.Encodes(p.pages.encoding, kWidth == kKvWidth ? Kv584::kId : IndexFp8::kId);
     assumptions.Fp32(p.rope);
     workers.OneTokenEach(assumptions);
     saver.OneTokenEach(assumptions);

@@ -60,65 +60,52 @@ struct GatherTask : Task<P> {
 
 // A lane's share of a KV row as it lies in its page: its two Vec8s, and one of the 64 values that
 // V3.2 appends.
-template <PageFormat kFormat>
+template <typename F>
 struct EncodedRow {
-  static constexpr int kVecs = kFormat == PageFormat::kKv584 ? 2 : 3;
+  static_assert(F::IsE4m3());
+  static constexpr int kVecs = std::ranges::max(F::kWidths) > kKvWidth ? 3 : 2;
 
   uint4 vecs[kVecs] = {};
-  uint32_t scales[2] = {};
+  typename F::ScaleType::Stored scales[kVecs] = {};
 
   ATTNPREP_DEVICE static int Column(int k) {
     return k < 2 ? KvRow::Column(k) : kKvWidth + Lane() * kVecWidth;
   }
-  ATTNPREP_DEVICE static bool IsFp8(int k) {
-    if (kFormat == PageFormat::kKv584) return k == 0 || !KvRow::InTail();
-    return kFormat == PageFormat::kKv656 ? k < 2 : kFormat == PageFormat::kFp8;
-  }
 
   ATTNPREP_DEVICE void Load(RowAddress from, int width) {
-    // Where column 0 would be if all values had 16 bits.
-    constexpr int kWideOrigin = kFormat == PageFormat::kKv584   ? -Kv584::kQuantized
-                                : kFormat == PageFormat::kKv656 ? Kv656::kRopeAt - 2 * kKvWidth
-                                                                : 0;
 #pragma unroll
     for (int k = 0; k < kVecs; ++k) {
       const int column = Column(k);
       if (k == 2 && column >= width) continue;
-      if (!IsFp8(k)) {
-        vecs[k] = Read<uint4>(from.values + kWideOrigin + 2 * column);
+      if (column >= F::kQuantized) {
+        vecs[k] = Read<uint4>(F::TailAt(from, column));
         continue;
       }
-      const auto bytes = Read<uint2>(from.values + column);
+      const auto bytes = Read<uint2>(F::ElementAt(from, column));
       vecs[k] = {bytes.x, bytes.y};
-      if (kFormat == PageFormat::kKv584)
-        scales[k % 2] = Read<uint8_t>(from.scales + column / Kv584::kGroup);
-      if (kFormat == PageFormat::kKv656) {
-        scales[k % 2] = Read<uint32_t>(from.values + Kv656::kScalesAt + column / Kv656::kGroup * 4);
-      }
+      if constexpr (F::HasGroups())
+        scales[k] = Read<typename F::ScaleType::Stored>(F::ScaleAt(from, column));
     }
   }
 
-  ATTNPREP_DEVICE void Decode(float kv_scale, int width, std::byte* to) const {
+  ATTNPREP_DEVICE void Decode(float view_scale, int width, std::byte* to) const {
 #pragma unroll
     for (int k = 0; k < kVecs; ++k) {
       if (k == 2 && Column(k) >= width) continue;
-      const float scale = kFormat == PageFormat::kKv584   ? FromUe8m0(scales[k % 2])
-                          : kFormat == PageFormat::kKv656 ? __uint_as_float(scales[k % 2])
-                                                          : kv_scale;
+      const float scale = F::HasGroups() ? F::ScaleType::Decode(scales[k]) : view_scale;
       const uint4 decoded = Vec8::FromE4m3({vecs[k].x, vecs[k].y}).Times(scale).Pack();
-      Write(to + 2 * Column(k), IsFp8(k) ? decoded : vecs[k]);
+      Write(to + 2 * Column(k), Column(k) < F::kQuantized ? decoded : vecs[k]);
     }
   }
 };
 
-template <PageFormat kFormat, int kInFlight>
+template <typename F, int kInFlight>
 struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
   using GatherTask<GatherKv, kInFlight>::GatherTask;
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
-    this->AssumeSource(
-        kFormat == PageFormat::kKv584 ? RowSource::Kind::kPadded : RowSource::Kind::kPacked,
-        assumptions);
+    this->AssumeSource(F::kId == Kv584::kId ? RowSource::Kind::kPadded : RowSource::Kind::kPacked,
+                       assumptions);
   }
 
   template <typename T>
@@ -129,14 +116,14 @@ struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const GatherKv& p = this->p;
     const auto found = this->Find(context, block);
-    EncodedRow<kFormat> rows[kInFlight];
+    EncodedRow<F> rows[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const RowAddress from = {OfRow(found.from.values, i), OfRow(found.from.scales, i)};
       if (from.values) rows[i].Load(from, p.pages.width);
     }
     std::byte* mine = found.written ? p.source.Place(p.out, found.row) : nullptr;
-    const float kv_scale = kFormat == PageFormat::kFp8 ? p.Scale() : 1;
+    const float kv_scale = F::kViewScale ? p.Scale() : 1;
     this->CheckRequests(context, block);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -181,10 +168,10 @@ struct GatherIndexKeysTask : GatherTask<GatherIndexKeys, kLoads * kWarpLanes / k
 // Up to this many warps are on the GPU at once.
 constexpr int32_t kFewWarps = 2048;
 
-template <PageFormat kFormat>
+template <typename F>
 cudaError_t LaunchKv(const GatherKv& p, const LaunchTarget& to) {
-  return p.source.rows <= kFewWarps ? LaunchSpecializedOrGeneral(to, GatherKvTask<kFormat, 1>(p))
-                                    : LaunchSpecializedOrGeneral(to, GatherKvTask<kFormat, 4>(p));
+  return p.source.rows <= kFewWarps ? LaunchSpecializedOrGeneral(to, GatherKvTask<F, 1>(p))
+                                    : LaunchSpecializedOrGeneral(to, GatherKvTask<F, 4>(p));
 }
 
 template <int kRowLanes>
@@ -197,22 +184,18 @@ cudaError_t LaunchIndexKeys(const GatherIndexKeys& p, const LaunchTarget& to) {
 }  // namespace
 
 int Launch(const GatherKv& p, const LaunchTarget& to) {
-  switch (p.pages.encoding.format) {
-    case PageFormat::kKv584:
-      return LaunchKv<PageFormat::kKv584>(p, to);
-    case PageFormat::kKv656:
-      return LaunchKv<PageFormat::kKv656>(p, to);
-    case PageFormat::kBf16:
-      return LaunchKv<PageFormat::kBf16>(p, to);
-    default:
-      return LaunchKv<PageFormat::kFp8>(p, to);
-  }
+  int error = cudaErrorInvalidValue;
+  KvFormats::Visit(p.pages.encoding.format, [&]<typename F>(F) { error = LaunchKv<F>(p, to); });
+  return error;
 }
 
 int Launch(const GatherIndexKeys& p, const LaunchTarget& to) {
-  return p.pages.encoding.format == PageFormat::kIndexFp8
-             ? LaunchIndexKeys<kIndexWidth / 16>(p, to)
-             : LaunchIndexKeys<kIndexWidth / 32>(p, to);
+  int error = cudaErrorInvalidValue;
+  IndexFormats::Visit(p.pages.encoding.format, [&]<typename F>(F) {
+    static_assert(F::kScalesApart && F::ScaleBytes() == sizeof(uint32_t));
+    error = LaunchIndexKeys<F::ElementBytes(kIndexWidth) / 16>(p, to);
+  });
+  return error;
 }
 
 }  // namespace attnprep::kernels::cuda

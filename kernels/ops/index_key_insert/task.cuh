@@ -1,9 +1,9 @@
 #ifndef ATTNPREP_KERNELS_OPS_INDEX_KEY_INSERT_TASK_CUH_
 #define ATTNPREP_KERNELS_OPS_INDEX_KEY_INSERT_TASK_CUH_
 
+#include "kernels/cuda/encode_index.cuh"
 #include "kernels/cuda/placement.cuh"
 #include "kernels/cuda/specialized.cuh"
-#include "kernels/cuda/warp_index_row.cuh"
 #include "kernels/ops/index_key_insert/op.h"
 
 namespace attnprep::kernels::cuda {
@@ -22,7 +22,7 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
     assumptions.Dense(p.positions, p.slots);
-    assumptions.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
+    assumptions.Encodes(p.pages.encoding, IndexFp8::kId);
     assumptions.Fp32(p.rope);
     assumptions.Is(p.norm.weight.bf16, false);
     assumptions.Is(p.norm.bias.bf16, false);

@@ -7,23 +7,23 @@ namespace {
 constexpr int64_t kManyHeads = 16384;
 
 // Empty unless the settings are those assumed for this format.
-template <PageFormat kFormat>
+template <typename F>
 std::optional<cudaError_t> LaunchSpecializedFor(const IndexQuery& p, const LaunchTarget& to) {
   const int64_t heads = int64_t{p.tokens} * p.heads;
   if (heads <= kFewHeads)
-    return LaunchSpecialized(
-        to, FewIndexQueriesTask<WarpIndexRowLayout, kFormat, 2 * kBlockThreads>(p));
-  if (heads > kManyHeads) return LaunchSpecialized(to, IndexQueryTask<kFormat>(p));
+    return LaunchSpecialized(to, FewIndexQueriesTask<WarpIndexRowLayout, F, 2 * kBlockThreads>(p));
+  if (heads > kManyHeads) return LaunchSpecialized(to, IndexQueryTask<F>(p));
   if (const auto error = LaunchSpecialized(to, FewRotatedIndexQueriesTask(p))) return error;
-  return LaunchSpecialized(to, FewIndexQueriesTask<IndexRowLayout, kFormat>(p));
+  return LaunchSpecialized(to, FewIndexQueriesTask<IndexRowLayout, F>(p));
 }
 
 }  // namespace
 
 int Launch(const IndexQuery& p, const LaunchTarget& to) {
-  if (const auto error = LaunchSpecializedFor<PageFormat::kIndexFp8>(p, to)) return *error;
-  if (const auto error = LaunchSpecializedFor<PageFormat::kIndexMxfp4>(p, to)) return *error;
-  return LaunchTasks(to, IndexQueryTask<PageFormat::kIndexFp8>(p));
+  std::optional<cudaError_t> error;
+  IndexFormats::Visit(p.encoding.format,
+                      [&]<typename F>(F) { error = LaunchSpecializedFor<F>(p, to); });
+  return error ? *error : LaunchTasks(to, IndexQueryTask<IndexFp8>(p));
 }
 
 }  // namespace attnprep::kernels::cuda

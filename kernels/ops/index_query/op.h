@@ -23,7 +23,7 @@ struct IndexQuery {
   Int64s positions;
   RopeTable rope;
   Rows values_out;
-  Rows scales_out;  // MXFP4 only.
+  Rows scales_out;  // Only if a head has several.
   Rows weights_out;
   Liveness live;
 

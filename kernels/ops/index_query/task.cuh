@@ -3,25 +3,23 @@
 
 #include <bit>
 
+#include "kernels/cuda/encode_index.cuh"
 #include "kernels/cuda/heads.cuh"
-#include "kernels/cuda/warp_index_row.cuh"
 #include "kernels/ops/index_query/op.h"
 
 namespace attnprep::kernels::cuda {
 
-ATTNPREP_HD void AssumeIndexQuery(IndexQuery& p, PageFormat format, Assumptions& assumptions) {
+template <typename F>
+ATTNPREP_HD void AssumeIndexQuery(IndexQuery& p, Assumptions& assumptions) {
   assumptions.Dense(p.positions);
-  assumptions.Encodes(p.encoding, format);
-  if (format == PageFormat::kIndexFp8) {
-    assumptions.Is(p.scales_out.data, nullptr);
-  } else {
-    assumptions.Is(p.encoding.round_once, false);
-  }
+  assumptions.Encodes(p.encoding, F::kId);
+  if (F::kScales == 1) assumptions.Is(p.scales_out.data, nullptr);
+  if (!F::kTakesRoundOnce) assumptions.Is(p.encoding.round_once, false);
   assumptions.Fp32(p.rope);
 }
 
 // A warp takes four heads in each of its rounds. Its set-up costs as much as two rounds.
-template <PageFormat kAssumedFormat>
+template <typename AssumedFormat>
 struct IndexQueryTask : QueryTask<IndexQuery> {
   static constexpr int kRound = IndexRow::kPerWarp;
   // With more, the last blocks leave the GPU idle for longer.
@@ -35,7 +33,7 @@ struct IndexQueryTask : QueryTask<IndexQuery> {
                                                1, kMaxRounds)) {}
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
-    AssumeIndexQuery(p, kAssumedFormat, assumptions);
+    AssumeIndexQuery<AssumedFormat>(p, assumptions);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
@@ -98,7 +96,7 @@ struct IndexRowLayout {
 };
 
 // For few heads: one round for each warp.
-template <typename Layout, PageFormat kAssumedFormat, int kBlockSize = kBlockThreads>
+template <typename Layout, typename AssumedFormat, int kBlockSize = kBlockThreads>
 struct FewIndexQueriesTask : QueryTask<IndexQuery> {
   static constexpr int kThreads = kBlockSize;
   static constexpr int kHeads = kWarpLanes / Layout::kLanes;
@@ -108,7 +106,7 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
       : QueryTask(params, params.heads, kHeads, kThreads) {}
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
-    AssumeIndexQuery(p, kAssumedFormat, assumptions);
+    AssumeIndexQuery<AssumedFormat>(p, assumptions);
     groups.Assume(kHeads, assumptions);
   }
 
@@ -136,7 +134,7 @@ struct FewIndexQueriesTask : QueryTask<IndexQuery> {
 
 // V4's FP8 query with the Hadamard rotation has the longest chain of instructions, and so gains
 // from a specialization of its own.
-struct FewRotatedIndexQueriesTask : FewIndexQueriesTask<IndexRowLayout, PageFormat::kIndexFp8> {
+struct FewRotatedIndexQueriesTask : FewIndexQueriesTask<IndexRowLayout, IndexFp8> {
   using FewIndexQueriesTask::FewIndexQueriesTask;
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {

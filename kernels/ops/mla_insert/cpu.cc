@@ -21,7 +21,7 @@ void Run(const MlaInsert& p, const Context& context) {
     if (!stores) continue;
     if (p.pages.width > kKvWidth) row.Append(rotary);
     CheckFinite(row.Finite(), context);
-    if (p.pages.encoding.format == PageFormat::kFp8) row.Divide(p.kv_scale);
+    row.Divide(p.kv_scale);
     row.StoreKv(p.pages.encoding, to);
   }
 }

@@ -18,7 +18,7 @@ struct MlaInsertTask : Task<MlaInsert> {
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
     assumptions.Dense(p.positions, p.slots);
-    assumptions.Encodes(p.pages.encoding, PageFormat::kKv656);
+    assumptions.Encodes(p.pages.encoding, Kv656::kId);
     assumptions.Fp32(p.rope);
   }
 
@@ -50,7 +50,7 @@ struct MlaInsertTask : Task<MlaInsert> {
     if (p.k_rope_out.data && Lane() < KvRow::kRopeLanes)
       Write(p.k_rope_out.At<uint4>(t) + Lane(), p.rope.Covers(position) ? rotary.Pack() : uint4{});
     if (!to.values) return;
-    StoreLatent(row, rotary, p.pages, p.kv_scale, to.values);
+    StoreLatent(row, rotary, p.pages, p.kv_scale, to);
     const bool finite = AllOver<kWarpLanes>(IsFinite(MaxOrNan(row.LaneAmax(), rotary.Amax())));
     context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
   }

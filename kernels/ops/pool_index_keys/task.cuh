@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "kernels/cuda/warp_index_row.cuh"
+#include "kernels/cuda/encode_index.cuh"
 #include "kernels/ops/compress/groups.cuh"
 #include "kernels/ops/pool_index_keys/op.h"
 
@@ -30,7 +30,7 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
     AssumeGroups(p.groups, kMembers, false, assumptions);
-    assumptions.Encodes(p.pages.encoding, PageFormat::kIndexFp8);
+    assumptions.Encodes(p.pages.encoding, IndexFp8::kId);
     if (!kFew) return;
     emitters.OneTokenEach(assumptions);
     savers.OneTokenEach(assumptions);

@@ -28,7 +28,7 @@ struct QNormRopeKvInsert {
   Pages pages;
   bool has_kv;
 
-  ATTNPREP_HD bool fp8() const { return pages.encoding.format == PageFormat::kFp8; }
+  ATTNPREP_HD bool fp8() const { return pages.encoding.format == Fp8Rows::kId; }
   // Only the faults of a query ask, here and in the other operations.
   ATTNPREP_HD bool live(int32_t t) const { return !has_kv || slots.Or(t, kNone) >= 0; }
   ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }

@@ -28,7 +28,7 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
     assumptions.Is(p.half, Half::kBf16);
     assumptions.Dense(p.positions, p.slots);
-    assumptions.Encodes(p.pages.encoding, PageFormat::kKv584);
+    assumptions.Encodes(p.pages.encoding, Kv584::kId);
     assumptions.Fp32(p.rope);
     assumptions.Holds(p.rope.data != nullptr);
   }

@@ -1,8 +1,8 @@
 #ifndef ATTNPREP_KERNELS_OPS_ROTATE_QUERY_TASK_CUH_
 #define ATTNPREP_KERNELS_OPS_ROTATE_QUERY_TASK_CUH_
 
-#include "kernels/cuda/encode.cuh"
 #include "kernels/cuda/heads.cuh"
+#include "kernels/cuda/row.cuh"
 #include "kernels/ops/rotate_query/op.h"
 
 namespace attnprep::kernels::cuda {

@@ -1,0 +1,31 @@
+// Compressors' state.
+#ifndef ATTNPREP_KERNELS_FORMATS_STATE_H_
+#define ATTNPREP_KERNELS_FORMATS_STATE_H_
+
+#include "kernels/formats/format.h"
+
+namespace attnprep::kernels {
+
+// A token's inputs in fp32.
+struct SavedInputs : Format<SavedInputs> {
+  static constexpr PageFormat kId{7};
+  static constexpr std::array kWidths = {4 * kKvWidth, 2 * kKvWidth, 4 * kIndexWidth,
+                                         2 * kIndexWidth};
+  static constexpr bool kDefaultWidth = false;
+  struct Element {
+    static constexpr int kBits = 32;
+  };
+};
+
+// The running softmax after a token: three arrays of fp32.
+struct OnlineState : Format<OnlineState> {
+  static constexpr PageFormat kId{8};
+  static constexpr std::array kWidths = {kKvWidth};
+  struct Element {
+    static constexpr int kBits = 3 * 32;
+  };
+};
+
+}  // namespace attnprep::kernels
+
+#endif  // ATTNPREP_KERNELS_FORMATS_STATE_H_
