@@ -1,6 +1,7 @@
 #include "kernels/program.h"
 
 #include <atomic>
+#include <ranges>
 
 #include "kernels/ops/all.h"
 
@@ -12,7 +13,8 @@ void RunOnCpu(const Program& program, const Context& context, const CompletionFl
     Conclude(p, context);
   };
   for (const std::vector<Op>& group : program->groups) {
-    for (const Op& op : group) std::visit(run, op);
+    // Backwards, so that operations which must not share a group give wrong results here too.
+    for (const Op& op : std::views::reverse(group)) std::visit(run, op);
   }
   if (!flag.word) return;
   const uint32_t value = flag.source ? __atomic_load_n(flag.source, __ATOMIC_ACQUIRE) : flag.value;

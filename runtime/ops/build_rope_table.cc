@@ -3,7 +3,7 @@
 #include <numbers>
 
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
@@ -25,8 +25,6 @@ double YarnRamp(const v1::RopeSpec& spec, int i) {
   if (high == low) high += 0.001;
   return std::clamp((i - low) / (high - low), 0.0, 1.0);
 }
-
-}  // namespace
 
 void Check(const v1::BuildRopeTable& op, Checker& c) {
   const v1::RopeSpec& spec = op.spec();
@@ -64,4 +62,7 @@ void Check(const v1::BuildRopeTable& op, Checker& c) {
   c.Emit(p);
 }
 
+const bool kBuildRopeTable = RegisterCheck<v1::BuildRopeTable, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,7 +1,8 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
+namespace {
 
 void Check(const v1::CheckChunk& op, Checker& c) {
   Size tokens = Size::Tokens(), batch = Size::Requests();
@@ -18,4 +19,7 @@ void Check(const v1::CheckChunk& op, Checker& c) {
   if (p.items() > 0) c.Emit(p);
 }
 
+const bool kCheckChunk = RegisterCheck<v1::CheckChunk, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,7 +1,8 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
+namespace {
 
 void Check(const v1::ClearIndices& op, Checker& c) {
   Size tokens = Size::Tokens(), columns("columns", kMaxColumns);
@@ -10,4 +11,7 @@ void Check(const v1::ClearIndices& op, Checker& c) {
   if (out.data) c.Emit(kernels::ClearIndices{*tokens, *columns, out.rows()});
 }
 
+const bool kClearIndices = RegisterCheck<v1::ClearIndices, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

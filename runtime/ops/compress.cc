@@ -1,13 +1,11 @@
 #include "runtime/ops/groups.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kIndexWidth;
 using kernels::kKvWidth;
-
-}  // namespace
 
 void Check(const v1::Compress& op, Checker& c) {
   Size tokens = Size::Tokens();
@@ -33,4 +31,7 @@ void Check(const v1::Compress& op, Checker& c) {
   if (*tokens > 0) c.Emit(p);
 }
 
+const bool kCompress = RegisterCheck<v1::Compress, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,7 +1,8 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
+namespace {
 
 void Check(const v1::CompressedSlots& op, Checker& c) {
   Size tokens = Size::Tokens();
@@ -15,4 +16,7 @@ void Check(const v1::CompressedSlots& op, Checker& c) {
   if (*tokens > 0) c.Emit(p);
 }
 
+const bool kCompressedSlots = RegisterCheck<v1::CompressedSlots, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

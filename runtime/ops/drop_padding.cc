@@ -1,7 +1,8 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
+namespace {
 
 void Check(const v1::DropPadding& op, Checker& c) {
   Size tokens = Size::Tokens();
@@ -14,4 +15,7 @@ void Check(const v1::DropPadding& op, Checker& c) {
   if (*tokens > 0) c.Emit(p);
 }
 
+const bool kDropPadding = RegisterCheck<v1::DropPadding, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

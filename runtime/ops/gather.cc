@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
@@ -36,8 +36,6 @@ kernels::GatherKv GatherKvIn(Checker& c, const Op& op, RowSource::Kind kind, Siz
   RequestsIn(c, op, p.pages, *batch, p.source);
   return p;
 }
-
-}  // namespace
 
 void Check(const v1::GatherPadded& op, Checker& c) {
   Size batch = Size::Requests(), rows = OutputRows(c, "out_rows", op.out_rows(), op.out());
@@ -95,4 +93,9 @@ void Check(const v1::GatherIndexKeys& op, Checker& c) {
   if (*rows > 0) c.Emit(p);
 }
 
+const bool kGatherPadded = RegisterCheck<v1::GatherPadded, Check>();
+const bool kGatherPacked = RegisterCheck<v1::GatherPacked, Check>();
+const bool kGatherIndexKeys = RegisterCheck<v1::GatherIndexKeys, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

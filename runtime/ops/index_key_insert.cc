@@ -1,12 +1,10 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kIndexWidth;
-
-}  // namespace
 
 void Check(const v1::IndexKeyInsert& op, Checker& c) {
   Size tokens = Size::Tokens();
@@ -20,4 +18,7 @@ void Check(const v1::IndexKeyInsert& op, Checker& c) {
   if (p.slots.size > 0) c.Emit(p);
 }
 
+const bool kIndexKeyInsert = RegisterCheck<v1::IndexKeyInsert, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
@@ -52,8 +52,6 @@ void ContextParallelIn(Checker& c, const v1::ContextParallel& parallel, IndexMap
   }
   p.rank_stride = c.InRange("context_parallel.rank_stride", parallel.rank_stride(), 0, INT32_MAX);
 }
-
-}  // namespace
 
 void Check(const v1::GlobalTopK& op, Checker& c) {
   Size tokens = Size::Tokens();
@@ -152,4 +150,12 @@ void Check(const v1::ExpandPools& op, Checker& c) {
   Emit(c, tokens, p);
 }
 
+const bool kGlobalTopK = RegisterCheck<v1::GlobalTopK, Check>();
+const bool kRemapIndices = RegisterCheck<v1::RemapIndices, Check>();
+const bool kWindowIndices = RegisterCheck<v1::WindowIndices, Check>();
+const bool kCompressedIndices = RegisterCheck<v1::CompressedIndices, Check>();
+const bool kCombineTopKWindow = RegisterCheck<v1::CombineTopKWindow, Check>();
+const bool kExpandPools = RegisterCheck<v1::ExpandPools, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

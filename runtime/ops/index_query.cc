@@ -2,15 +2,13 @@
 #include <cmath>
 
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 #include "runtime/ops/view.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kIndexWidth;
-
-}  // namespace
 
 void Check(const v1::IndexQuery& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
@@ -52,4 +50,7 @@ void Check(const v1::IndexQuery& op, Checker& c) {
   if (p.q.data) c.Emit(p);
 }
 
+const bool kIndexQuery = RegisterCheck<v1::IndexQuery, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,7 +1,8 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
+namespace {
 
 void Check(const v1::MaskEmptyRows& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads(), width("values", 1 << 16);
@@ -24,4 +25,7 @@ void Check(const v1::MaskEmptyRows& op, Checker& c) {
   if (p.lse.data || p.attention.data) c.Emit(p);
 }
 
+const bool kMaskEmptyRows = RegisterCheck<v1::MaskEmptyRows, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

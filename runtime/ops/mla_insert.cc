@@ -1,13 +1,11 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kKvWidth;
 using kernels::kRopeWidth;
-
-}  // namespace
 
 void Check(const v1::MlaInsert& op, Checker& c) {
   Size tokens = Size::Tokens();
@@ -42,4 +40,7 @@ void Check(const v1::MlaInsert& op, Checker& c) {
   if (p.tokens > 0) c.Emit(p);
 }
 
+const bool kMlaInsert = RegisterCheck<v1::MlaInsert, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

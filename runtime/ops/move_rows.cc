@@ -1,14 +1,12 @@
 #include <vector>
 
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 constexpr int kMaxMovedViews = 1024;
-
-}  // namespace
 
 void Check(const v1::MoveRows& op, Checker& c) {
   Size pairs("slots", kMaxTokens);
@@ -49,4 +47,7 @@ void Check(const v1::MoveRows& op, Checker& c) {
   }
 }
 
+const bool kMoveRows = RegisterCheck<v1::MoveRows, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,13 +1,11 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kKvWidth;
 using kernels::kRopeWidth;
-
-}  // namespace
 
 void Check(const v1::PackQuery& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
@@ -38,4 +36,7 @@ void Check(const v1::PackQuery& op, Checker& c) {
   if (p.q_out.data) c.Emit(p);
 }
 
+const bool kPackQuery = RegisterCheck<v1::PackQuery, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,12 +1,10 @@
 #include "runtime/ops/groups.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kIndexWidth;
-
-}  // namespace
 
 void Check(const v1::PoolIndexKeys& op, Checker& c) {
   constexpr int kRatio = 4;
@@ -22,4 +20,7 @@ void Check(const v1::PoolIndexKeys& op, Checker& c) {
   if (*tokens > 0) c.Emit(p);
 }
 
+const bool kPoolIndexKeys = RegisterCheck<v1::PoolIndexKeys, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -1,12 +1,10 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kKvWidth;
-
-}  // namespace
 
 void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
@@ -54,4 +52,7 @@ void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
   if (p.q_out.data || p.slots.size > 0) c.Emit(p);
 }
 
+const bool kQNormRopeKvInsert = RegisterCheck<v1::QNormRopeKvInsert, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

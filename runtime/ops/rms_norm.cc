@@ -1,7 +1,8 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
+namespace {
 
 void Check(const v1::RmsNorm& op, Checker& c) {
   Size tokens = Size::Tokens(), width("columns", kernels::RmsNorm::kMaxWidth);
@@ -17,4 +18,7 @@ void Check(const v1::RmsNorm& op, Checker& c) {
   if (p.out.data) c.Emit(p);
 }
 
+const bool kRmsNorm = RegisterCheck<v1::RmsNorm, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

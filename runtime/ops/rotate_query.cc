@@ -1,12 +1,10 @@
 #include "runtime/ops/fields.h"
-#include "runtime/ops/signatures.h"
+#include "runtime/ops/registry.h"
 
 namespace attnprep::runtime {
 namespace {
 
 using kernels::kRopeWidth;
-
-}  // namespace
 
 void Check(const v1::RotateQuery& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
@@ -23,4 +21,7 @@ void Check(const v1::RotateQuery& op, Checker& c) {
   if (p.q_out.data) c.Emit(p);
 }
 
+const bool kRotateQuery = RegisterCheck<v1::RotateQuery, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

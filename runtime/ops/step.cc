@@ -1,7 +1,8 @@
 // Signatures of the operations that begin and end a managed cache's step.
 #include <bit>
 
-#include "runtime/ops/signatures.h"
+#include "attnprep/v1/operations.pb.h"
+#include "runtime/ops/registry.h"
 #include "runtime/ops/step_shape.h"
 
 namespace attnprep::runtime {
@@ -48,8 +49,6 @@ kernels::StepBuffers BuffersIn(Checker& c, const Op& op) {
   return p;
 }
 
-}  // namespace
-
 void Check(const v1::BeginStep& op, Checker& c) {
   c.Emit(kernels::BeginStep{BuffersIn(c, op), op.step()});
 }
@@ -58,4 +57,8 @@ void Check(const v1::EndStep& op, Checker& c) {
   c.Emit(kernels::EndStep{BuffersIn(c, op), op.own_kernels()});
 }
 
+const bool kBeginStep = RegisterCheck<v1::BeginStep, Check>();
+const bool kEndStep = RegisterCheck<v1::EndStep, Check>();
+
+}  // namespace
 }  // namespace attnprep::runtime

@@ -7,8 +7,10 @@
 namespace attnprep::tests {
 namespace {
 
+using testing::AllOf;
 using testing::Each;
 using testing::HasSubstr;
+using testing::Not;
 using testing::StartsWith;
 
 // The operations of one layer of each model, for a prefill from position 0.
@@ -328,6 +330,25 @@ TEST_F(ChecksTest, RequestsAndIndicesMustBeAsMany) {
                              {"token_to_request", box_.Integers(kInt32, Ints(8))}});
   EXPECT_THAT(box_.TryRun({op}).status().ToString(),
               Says("token_to_request has shape [8], but ops[0].indices has 2 tokens"));
+}
+
+TEST_F(ChecksTest, EveryKindOfOperationHasACheck) {
+  const auto& kinds = *v1::Operation::descriptor()->FindOneofByName("kind");
+  for (int i = 0; i < kinds.field_count(); ++i) {
+    v1::Operation op;
+    v1::Operation::GetReflection()->MutableMessage(&op, kinds.field(i));
+    const absl::Status status = box_.TryRun({op}).status();
+    EXPECT_THAT(status.message(), AllOf(StartsWith("ops[0]."), Not(HasSubstr("ops[0].kind"))))
+        << kinds.field(i)->name();
+  }
+}
+
+TEST_F(ChecksTest, EveryPageFormatHasOneType) {
+  const auto& formats = *v1::PageFormat_descriptor();
+  std::vector<kernels::PageFormat> ids;
+  for (int i = 1; i < formats.value_count(); ++i)
+    ids.push_back(static_cast<kernels::PageFormat>(formats.value(i)->number()));
+  EXPECT_THAT(kernels::AllFormats::kIds, testing::UnorderedElementsAreArray(ids));
 }
 
 TEST_F(ChecksTest, AViewMustHoldItsRows) {
