@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/common/arguments.h"
+#include "kernels/common/atomic.h"
 #include "kernels/common/context.h"
 
 namespace attnprep::kernels {
@@ -39,11 +40,7 @@ struct ViewGuard {
         record->scale = scale;
       }
     }
-#ifdef __CUDA_ARCH__
-    atomicAdd(&record->tokens, static_cast<uint32_t>(slots.size));
-#else
-    __atomic_fetch_add(&record->tokens, slots.size, __ATOMIC_RELAXED);
-#endif
+    AtomicRef<uint32_t>(record->tokens).fetch_add(slots.size, kRelaxed);
   }
 
  private:

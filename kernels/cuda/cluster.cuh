@@ -3,9 +3,13 @@
 #ifndef ATTNPREP_KERNELS_CUDA_CLUSTER_CUH_
 #define ATTNPREP_KERNELS_CUDA_CLUSTER_CUH_
 
+#include <cuda/ptx>
+
 #include "kernels/cuda/warp.cuh"
 
 namespace attnprep::kernels::cuda {
+
+namespace ptx = ::cuda::ptx;
 
 inline constexpr int kClusterThreadGroups = 8;
 
@@ -20,13 +24,12 @@ class ClusterExchange {
   // Every thread of the cluster calls it. It touches no global memory.
   ATTNPREP_DEVICE ClusterExchange() {
     if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;"
-                   :
-                   : "r"(Address(&Box(threadIdx.x).full)), "n"(kBlockThreadGroups)
-                   : "memory");
+      ptx::mbarrier_init(&Box(threadIdx.x).full, kBlockThreadGroups);
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncthreads();
-    asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" : : : "memory");
+    ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+    ptx::barrier_cluster_wait();
   }
 
   // One warp of each thread group calls it, once all of the thread group have read the round
@@ -34,17 +37,11 @@ class ClusterExchange {
   ATTNPREP_DEVICE void Give(int rank, uint32_t word) const {
     Mailbox& box = Box(round_);
     if (Lane() == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                   :
-                   : "r"(Address(&box.full)), "n"(sizeof box.words / kBlockThreadGroups)
-                   : "memory");
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &box.full,
+                                     sizeof box.words / kBlockThreadGroups);
     }
     if (Lane() < kClusterThreadGroups / kBlockThreadGroups) {
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
-                   :
-                   : "r"(InBlock(Lane(), &box.words[rank])), "r"(word),
-                     "r"(InBlock(Lane(), &box.full))
-                   : "memory");
+      ptx::st_async(InBlock(Lane(), &box.words[rank]), word, InBlock(Lane(), &box.full));
     }
   }
 
@@ -52,13 +49,9 @@ class ClusterExchange {
   // call it in every round, so that no block leaves while another writes to it.
   ATTNPREP_DEVICE const uint32_t* Get() {
     Mailbox& box = Box(round_);
-    asm volatile(
-        "{ .reg .pred full;\n"
-        "again: mbarrier.try_wait.parity.shared.b64 full, [%0], %1;\n"
-        "@!full bra again; }"
-        :
-        : "r"(Address(&box.full)), "r"(round_++ / 2 % 2)
-        : "memory");
+    const uint32_t parity = round_++ / 2 % 2;
+    while (!ptx::mbarrier_try_wait_parity(&box.full, parity)) {
+    }
     return box.words;
   }
 
@@ -72,13 +65,9 @@ class ClusterExchange {
     __shared__ Mailbox boxes[2];
     return boxes[round % 2];
   }
-  ATTNPREP_DEVICE static uint32_t Address(const void* shared) {
-    return __cvta_generic_to_shared(shared);
-  }
-  ATTNPREP_DEVICE static uint32_t InBlock(int block, const void* shared) {
-    uint32_t mapped;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(Address(shared)), "r"(block));
-    return mapped;
+  template <typename T>
+  ATTNPREP_DEVICE static T* InBlock(int block, T* shared) {
+    return static_cast<T*>(__cluster_map_shared_rank(shared, block));
   }
 
   uint32_t round_ = 0;

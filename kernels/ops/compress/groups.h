@@ -121,12 +121,7 @@ struct Groups {
     Stamped found = Inspect(slot);
     const uint64_t skipped = found.Skipping(token.position);
     // A token that saves to the same slot wins.
-#ifdef __CUDA_ARCH__
-    atomicCAS(reinterpret_cast<unsigned long long*>(stamps + slot), found.stamp, skipped);
-#else
-    __atomic_compare_exchange_n(stamps + slot, &found.stamp, skipped, false, __ATOMIC_RELAXED,
-                                __ATOMIC_RELAXED);
-#endif
+    AtomicRef<uint64_t>(stamps[slot]).compare_exchange_strong(found.stamp, skipped, kRelaxed);
   }
 };
 

@@ -1,3 +1,4 @@
+#include "kernels/common/atomic.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/ops/pack_pages/op.h"
 
@@ -13,10 +14,6 @@ struct PackPagesTask : Task<PackPages> {
       : Task{.blocks = static_cast<uint32_t>(CeilDiv(params.end - params.begin, kTile)),
              .p = params} {}
 
-  ATTNPREP_DEVICE void Add(uint32_t checksum, uint64_t sum) const {
-    atomicAdd(reinterpret_cast<unsigned long long*>(p.checksums + checksum), sum);
-  }
-
   ATTNPREP_DEVICE void Run(const Context&, uint32_t block) const {
     const uint64_t begin = p.begin + uint64_t{block} * kTile;
     const uint64_t end = Min<uint64_t>(p.end, begin + kTile);
@@ -28,7 +25,7 @@ struct PackPagesTask : Task<PackPages> {
         sum += p.Move(run, index);
       }
       for (int i = 1; i < kWarpLanes; i *= 2) sum += __shfl_xor_sync(kAllLanes, sum, i);
-      if (Lane() == 0) Add(run.checksum, sum);
+      if (Lane() == 0) AtomicRef<uint64_t>(p.checksums[run.checksum]).fetch_add(sum, kRelaxed);
       if (run.end >= end) return;
     }
   }
