@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "attnprep/v1/sequences.pb.h"
 #include "client/cpp/handles.h"
+#include "runtime/chunk_bytes.h"
 #include "runtime/ops/dtype.h"
 
 namespace attnprep {
@@ -98,8 +99,8 @@ class ChunkBuilder {
     rows_ += length;
     seq_lens_.push_back(length);
     query_starts_.push_back(query_starts_.back() + static_cast<int32_t>(tokens));
-    key_starts_.push_back(key_starts_.back() +
-                          length / static_cast<int32_t>(model_->config().index_ratio()));
+    const auto key_ratio = static_cast<int32_t>(model_->config().index_ratio());
+    key_starts_.push_back(key_starts_.back() + (key_ratio > 0 ? length / key_ratio : 0));
     if (window == 0) return;
     gather_lens_.push_back(static_cast<int32_t>(tokens + std::min(start, window - 1)));
     window_rows_ = std::max<uint32_t>(window_rows_, gather_lens_.back());
@@ -107,25 +108,13 @@ class ChunkBuilder {
       compressed_rows_ = std::max(compressed_rows_, length / layer_->ratio());
   }
 
-  // What the outputs of PrefillKeys and Prefill take, at most.
-  uint64_t Bytes() const {
-    constexpr uint64_t kKeyBytes = 132;
-    constexpr uint64_t kOutputs = 12;
-    const v1::ModelConfig& config = model_->config();
-    const uint64_t keys = layer_->prefill_keys().ops().empty() ? 0 : key_starts_.back();
-    uint64_t kv = 0;
-    uint64_t columns = 0;
-    if (config.sliding_window() > 0) {
-      kv = seq_lens_.size() * (compressed_rows_ + window_rows_) * 512;
-      columns =
-          (layer_->top_k() > 0 ? layer_->top_k() : compressed_rows_) + config.sliding_window();
-    } else {
-      kv = rows_ * 576;
-      // Pools are first expanded to tokens.
-      columns = (config.index_topk() + 128) * (config.index_ratio() > 1 ? 2 : 1);
-    }
-    return 2 * kv + keys * kKeyBytes + sizeof(int32_t) * Tokens() * (columns + 128 + 8) +
-           kOutputs * 256;
+  runtime::ChunkCounts Counts() const {
+    return {{"chunk.requests", seq_lens_.size()},
+            {"chunk.tokens", Tokens()},
+            {"chunk.keys", key_starts_.back()},
+            {"chunk.window_offset", compressed_rows_},
+            {"chunk.request_rows", compressed_rows_ + window_rows_},
+            {"chunk.rows", rows_}};
   }
 
   Chunk Finish(const Batch& batch) const {
@@ -137,16 +126,13 @@ class ChunkBuilder {
     chunk.values = Cut(batch, chunk.first_token, chunk.tokens);
     chunk.values.insert({
         {"chunk.seq_lens", Inline(seq_lens_)},
-        {"chunk.tokens", chunk.tokens},
         {"chunk.key_starts", Inline(key_starts_)},
-        {"chunk.keys", static_cast<uint32_t>(key_starts_.back())},
         {"chunk.query_starts", Inline(query_starts_)},
         {"chunk.gather_lens", Inline(gather_lens_)},
-        {"chunk.window_offset", compressed_rows_},
-        {"chunk.request_rows", compressed_rows_ + window_rows_},
         {"chunk.row_starts", Inline(row_starts_)},
-        {"chunk.rows", static_cast<uint32_t>(rows_)},
     });
+    for (const auto& [name, count] : Counts())
+      chunk.values.emplace(name, static_cast<uint32_t>(count));
     return chunk;
   }
 
@@ -257,7 +243,7 @@ absl::StatusOr<std::vector<Chunk>> Layers::Chunks(uint32_t layer, const Batch& b
     for (; b < batch.tokens.size(); token += batch.tokens[b++]) {
       ChunkBuilder larger = chunk;
       larger.Add(batch.starts[b], batch.tokens[b]);
-      if (larger.Bytes() > bytes && !chunk.empty()) break;
+      if (runtime::ChunkBytes(*found, larger.Counts()) > bytes && !chunk.empty()) break;
       chunk = std::move(larger);
     }
     chunks.push_back(chunk.Finish(batch));

@@ -83,7 +83,7 @@ absl::Status OpList::Add(const v1::OpTemplate& list, const v1::Cache& cache,
       ref.set_name(field.field->name());
     }
     for (const Values* given : values) {
-      if (hole.output() && given != *values.begin()) break;
+      if ((hole.output() || hole.cache_first()) && given != *values.begin()) break;
       const auto it = given->find(name);
       if (it == given->end()) continue;
       return std::visit([&](const auto& value) { return field.Set(value); }, it->second);

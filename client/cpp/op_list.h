@@ -20,7 +20,7 @@ using Values = std::map<std::string, Value, std::less<>>;
 
 // Operations for one call or one stage of a plan.
 struct OpList {
-  // Appends `list`. A name is looked up in each of `values` in turn, an output's only in the first.
+  // Appends `list`. The first of `values` is the call's, and the others are the batch's: see Hole.
   // After an error, which names the hole, this list is of no use.
   absl::Status Add(const v1::OpTemplate& list, const v1::Cache& cache,
                    std::initializer_list<const Values*> values);

@@ -16,7 +16,6 @@
 #include "service/cache/differences.h"
 #include "service/model/budget.h"
 #include "service/model/model.h"
-#include "service/model/templates.h"
 
 namespace attnprep::service {
 namespace {
@@ -101,6 +100,9 @@ v1::Cache Cache::Describe(uint64_t id) const {
   *cache.mutable_info() = Info();
   for (const auto& [name, tensor] : layout_.tensors) {
     ((*cache.mutable_tensors())[name] = tensor).set_region(id);
+  }
+  for (const v1::View& view : layout().views()) {
+    ((*cache.mutable_pages())[view.name()] = PagesTensor(view)).set_region(id);
   }
   return cache;
 }

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "base/round.h"
 #include "base/text.h"
+#include "runtime/ops/dtype.h"
 #include "runtime/ops/view.h"
 #include "runtime/slab_header.h"
 #include "runtime/tensor.h"
@@ -108,6 +109,23 @@ absl::StatusOr<SlabLayout> LayOutSlab(const v1::CacheLayout& layout, bool manage
       AddAll(builder, &SlabBuilder::AddTable, layout.rope_tables(), "rope_tables"));
   ABSL_RETURN_IF_ERROR(AddAll(builder, &SlabBuilder::AddWeight, layout.weights(), "weights"));
   return std::move(builder).Finish(managed);
+}
+
+v1::Tensor PagesTensor(const v1::View& view) {
+  const v1::DataType dtype = view.format() == v1::PAGE_FORMAT_BF16  ? v1::DATA_TYPE_BFLOAT16
+                             : view.format() == v1::PAGE_FORMAT_FP8 ? v1::DATA_TYPE_FLOAT8_E4M3
+                             : runtime::StampBytes(view) > 0        ? v1::DATA_TYPE_FLOAT32
+                                                                    : v1::DATA_TYPE_UINT8;
+  const int64_t element = runtime::Describe(dtype).bytes;
+  const kernels::RowSize row = runtime::ToPages(view, nullptr).row;
+  v1::Tensor tensor = runtime::DenseTensor(0, view.offset(), dtype,
+                                           {static_cast<int64_t>(view.pages()), view.page_rows(), 1,
+                                            (row.values + row.scales) / element});
+  const auto row_stride = static_cast<int64_t>(view.row_stride() + row.scales);
+  for (const int64_t stride :
+       {static_cast<int64_t>(view.page_stride()), row_stride, row_stride, element})
+    tensor.add_strides(stride / element);
+  return tensor;
 }
 
 absl::Status CheckName(std::string_view name) {

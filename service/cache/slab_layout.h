@@ -21,6 +21,9 @@ struct SlabLayout {
 // `managed` cache needs no stamps.
 absl::StatusOr<SlabLayout> LayOutSlab(const v1::CacheLayout& layout, bool managed = false);
 
+// A complete view as Cache.pages has it, without a region.
+v1::Tensor PagesTensor(const v1::View& view);
+
 // Checks the name of a cache or of one of its parts. The error starts with "name".
 absl::Status CheckName(std::string_view name);
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/round.h"
 #include "kernels/common/step_layout.h"
+#include "runtime/chunk_bytes.h"
 #include "service/model/pool_rule.h"
 
 namespace attnprep::service {
@@ -94,29 +95,19 @@ absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model) {
 
 uint64_t WorkspaceBytes(const v1::Model& model) {
   const v1::ModelConfig& config = model.config();
-  const v1::ModelSpec& spec = model.spec();
-  constexpr uint64_t kIndexRow = 132;  // A key or a query's head, with its scale or weight.
-  constexpr uint64_t kPadding = 128;   // The most that a row of indices is rounded up by.
-  const uint64_t tokens = spec.max_step_tokens();
-  const uint64_t context = spec.max_context();
-  const uint64_t window = config.sliding_window();
-  const uint64_t row = sizeof(uint16_t) * (window > 0 ? 512 : 576);
+  const uint64_t tokens = model.spec().max_step_tokens();
+  const uint64_t context = model.spec().max_context();
   uint64_t most = 0;
   for (const v1::Layer& layer : model.layers()) {
-    uint64_t rows = context;
-    // Pooled keys are first expanded to tokens.
-    uint64_t columns = (config.index_topk() + kPadding) * (config.index_ratio() > 1 ? 2 : 1);
-    if (window > 0) {
-      const uint64_t compressed = layer.ratio() > 1 ? context / layer.ratio() : 0;
-      rows = compressed + tokens + window;
-      columns = (layer.top_k() > 0 ? layer.top_k() : compressed) + window + kPadding;
-    }
-    uint64_t bytes =
-        (tokens * spec.padded_heads() + rows) * row + tokens * columns * sizeof(int32_t);
-    if (layer.top_k() > 0) {
-      bytes += (tokens * config.index_n_heads() + context / config.index_ratio()) * kIndexRow;
-    }
-    most = std::max(most, bytes);
+    const uint64_t compressed = layer.ratio() > 1 ? context / layer.ratio() : 0;
+    const uint64_t chunk = runtime::ChunkBytes(
+        layer, {{"chunk.requests", 1},
+                {"chunk.tokens", tokens},
+                {"chunk.rows", context},
+                {"chunk.keys", config.index_ratio() > 0 ? context / config.index_ratio() : 0},
+                {"chunk.window_offset", compressed},
+                {"chunk.request_rows", compressed + tokens + config.sliding_window()}});
+    most = std::max(most, tokens * layer.token_bytes() + chunk);
   }
   return 2 * most;
 }

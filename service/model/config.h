@@ -9,8 +9,6 @@
 
 namespace attnprep::service {
 
-inline constexpr std::string_view kDeepSeekV4 = "deepseek_v4";
-
 // Takes a file as it is published or as Transformers saves it. An error names the key.
 absl::StatusOr<v1::ModelConfig> ParseModelConfig(std::string_view json);
 

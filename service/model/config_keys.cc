@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "service/model/family.h"
 
 namespace attnprep::service {
 namespace {
@@ -25,20 +26,23 @@ constexpr double kNotFinite = 9e307;
 
 // Whether it is one of the keys that are read, at any depth.
 bool BearsOnAttention(std::string_view key) {
-  static const absl::flat_hash_set<std::string_view> kKeys = absl::StrSplit(
-      "attention_factor beta_fast beta_slow compress compress_rate_csa compress_rate_hca "
-      "compress_rates compress_ratios compress_rope_theta compressed_sparse_attention "
-      "dspark_block_size dspark_target_layer_ids factor head_dim heavily_compressed_attention "
-      "index_head_dim index_kpool index_kpool_always_select_tail index_n_heads "
-      "index_skip_topk_offset index_source_layer_ids index_topk index_topk_freq "
-      "index_topk_pattern indexer_rope_interleave indexer_types is_causal kv_lora_rank "
-      "kv_source_layer_ids layer_types llama_4_scaling main max_position_embeddings model_type "
-      "mscale mscale_all_dim n_mtp_layers num_attention_heads num_hidden_layers "
-      "num_nextn_predict_layers original_max_position_embeddings partial_rotary_factor "
-      "per_layer_config qk_nope_head_dim qk_rope_head_dim rms_norm_eps rope_interleave "
-      "rope_parameters rope_scaling rope_theta rope_type sliding_window text_config truncate type "
-      "vision_config vision_n_layers",
-      ' ');
+  constexpr std::string_view kShared =
+      "attention_factor beta_fast beta_slow dspark_block_size dspark_target_layer_ids factor "
+      "index_head_dim index_n_heads index_skip_topk_offset index_source_layer_ids index_topk "
+      "index_topk_freq index_topk_pattern indexer_types is_causal kv_lora_rank kv_source_layer_ids "
+      "layer_types llama_4_scaling max_position_embeddings model_type mscale mscale_all_dim "
+      "n_mtp_layers num_attention_heads num_hidden_layers num_nextn_predict_layers "
+      "original_max_position_embeddings partial_rotary_factor per_layer_config qk_nope_head_dim "
+      "qk_rope_head_dim rms_norm_eps rope_parameters rope_scaling rope_theta rope_type text_config "
+      "truncate type";
+  static const absl::flat_hash_set<std::string_view> kKeys = [&] {
+    absl::flat_hash_set<std::string_view> all = absl::StrSplit(kShared, ' ');
+    for (const Family& family : Families()) {
+      for (const std::string_view own : absl::StrSplit(family.keys, ' ', absl::SkipEmpty()))
+        all.insert(own);
+    }
+    return all;
+  }();
   return kKeys.contains(key);
 }
 
@@ -144,7 +148,7 @@ bool Keys::Bool(const char* key, bool fallback) const {
   return fallback;
 }
 
-std::string Keys::OneOf(const char* key, std::initializer_list<std::string_view> choices) const {
+std::string Keys::OneOf(const char* key, absl::Span<const std::string_view> choices) const {
   const Json* value = Find(key);
   if (value != nullptr && value->is_string()) {
     std::string text = value->get<std::string>();

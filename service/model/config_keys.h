@@ -11,11 +11,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "attnprep/v1/model.pb.h"
 #include "nlohmann/json.hpp"
 
 namespace attnprep::service {
 
+inline constexpr uint32_t kMaxHeads = 1024;
 inline constexpr uint32_t kMaxLayers = 512;
 inline constexpr uint32_t kMaxPositions = 1 << 26;
 
@@ -44,7 +46,7 @@ class Keys {
                    std::optional<uint32_t> fallback = {}) const;
   double Positive(const char* key, std::optional<double> fallback = {}) const;
   bool Bool(const char* key, bool fallback) const;
-  std::string OneOf(const char* key, std::initializer_list<std::string_view> choices) const;
+  std::string OneOf(const char* key, absl::Span<const std::string_view> choices) const;
   // Translates a list, or a string of letters, that has an entry for each of `layers` or more.
   std::vector<v1::LayerType> List(
       const char* key, uint32_t layers,

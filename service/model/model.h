@@ -2,11 +2,25 @@
 #ifndef ATTNPREP_SERVICE_MODEL_MODEL_H_
 #define ATTNPREP_SERVICE_MODEL_MODEL_H_
 
+#include <string>
+#include <string_view>
+
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "attnprep/v1/cache.pb.h"
 #include "attnprep/v1/model.pb.h"
 
 namespace attnprep::service {
+
+// The first pool of every model. A sequence keeps all of its pages there.
+inline constexpr std::string_view kContextPoolName = "context";
+// The cache's tensor that holds a managed cache's step buffers.
+inline constexpr std::string_view kStepsTensor = "steps";
+
+// The cache's name for a view or a weight of a layer.
+inline std::string LayerName(const v1::Layer& layer, std::string_view part) {
+  return absl::StrCat("layers.", layer.index(), ".", part);
+}
 
 struct ModelLayout {
   v1::Model model;

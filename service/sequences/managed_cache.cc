@@ -13,7 +13,7 @@
 #include "runtime/ops/step_shape.h"
 #include "runtime/ops/view.h"
 #include "runtime/tensor.h"
-#include "service/model/templates.h"
+#include "service/model/model.h"
 
 namespace attnprep::service {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "runtime/tensor.h"
-#include "service/model/templates.h"
+#include "service/model/model.h"
 
 namespace attnprep::service {
 namespace {

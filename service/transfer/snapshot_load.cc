@@ -19,7 +19,7 @@
 #include "base/text.h"
 #include "service/cache/differences.h"
 #include "service/model/config.h"
-#include "service/model/templates.h"
+#include "service/model/model.h"
 #include "service/transfer/export_format.h"
 #include "service/transfer/snapshot_files.h"
 #include "service/transfer/transfer.h"

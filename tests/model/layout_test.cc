@@ -1,11 +1,15 @@
 #include <string>
 
+#include "client/cpp/layers.h"
 #include "gmock/gmock.h"
 #include "google/protobuf/text_format.h"
 #include "gtest/gtest.h"
 #include "service/cache/slab_layout.h"
 #include "service/model/budget.h"
+#include "service/model/config_parts.h"
+#include "service/model/family.h"
 #include "service/model/model.h"
+#include "service/model/parts/parts.h"
 #include "service/options.h"
 #include "tests/service/fixture.h"
 
@@ -123,6 +127,63 @@ TEST(LayoutTest, EachLayerTypeHasItsOperations) {
   EXPECT_THAT(Kinds(glm.layers(3).prepare()), ElementsAre("mla_insert", "pack_query"));
   const v1::Model next = Must(LayOut("preset: 'glm-5.3-flash'")).model;
   EXPECT_THAT(Kinds(next.layers(0).decode()), ElementsAre("expand_pools", "remap_indices"));
+}
+
+// A family that has neither an indexer nor a line in any other file.
+const bool kDenseRegistered = RegisterFamily({
+    .model_types = {"dense"},
+    .presets = {{"dense",
+                 R"({"model_type": "dense", "num_hidden_layers": 2, "num_attention_heads": 4,
+        "kv_lora_rank": 512, "qk_rope_head_dim": 0, "qk_nope_head_dim": 128, "dense_eps": 0.5})"}},
+    .keys = "dense_eps",
+    .read =
+        [](const Keys&, const Keys& keys, v1::ModelConfig& config) {
+          ReadLimits(keys, config, keys.Positive("dense_eps"), 4096);
+          ReadLatent(keys, 0, config);
+          SetLayerTypes(keys, {}, v1::LAYER_TYPE_INDEXED, config);
+        },
+    .kv_formats = {v1::PAGE_FORMAT_BF16},
+    .page_tokens = 16,
+    .add_layer =
+        [](LayerBuilder& layer) {
+          AddLatent(layer);
+          AddLatentReads(layer);
+        },
+});
+
+TEST(LayoutTest, AFamilyIsOneRegistrationAndNeedsNoIndexer) {
+  const ModelLayout layout = Must(LayOut("preset: 'dense' managed: true max_step_tokens: 64"));
+  EXPECT_EQ(layout.model.config().rms_norm_eps(), 0.5);
+  EXPECT_EQ(layout.model.pools(0).page_bytes(), 2 * 16 * 1024);
+  const v1::Layer& layer = layout.model.layers(1);
+  EXPECT_THAT(Kinds(layer.prepare()), ElementsAre("mla_insert", "pack_query"));
+  EXPECT_THAT(Kinds(layer.prefill()), ElementsAre("check_chunk", "gather_packed"));
+  EXPECT_TRUE(layer.decode().ops().empty() && layer.prefill_keys().ops().empty());
+  EXPECT_GE(WorkspaceBytes(layout.model), 2 * (64 * 4 + 4096) * 1024);
+
+  v1::Cache cache;
+  *cache.mutable_info()->mutable_model() = layout.model;
+  const Batch batch = {.starts = {0, 0, 0}, .tokens = {100, 100, 100}};
+  EXPECT_EQ(Must(Must(Layers::Of(cache)).Chunks(1, batch, 250'000)).size(), 2);
+}
+
+TEST(LayoutTest, ABatchReplacesACachesTableButNotItsBuffers) {
+  const ModelLayout layout = Must(LayOut("preset: 'glm-5' layer_count: 1 managed: true"));
+  v1::Cache cache;
+  for (const auto& [name, tensor] : Must(LayOutSlab(layout.cache)).tensors)
+    (*cache.mutable_tensors())[name] = tensor;
+  v1::Tensor own;
+  own.set_region(7);
+  const Values call;
+  Values batch = {{"rope", own}, {"steps", own}, {"context.slots", own}};
+  for (const char* name :
+       {"latent", "k_rope", "positions", "q_nope", "q_rope", "index_k", "index_q", "index_weights"})
+    batch[name] = own;
+  OpList list;
+  ASSERT_OK(list.Add(layout.model.begin_step(), cache, {&call, &batch}));
+  ASSERT_OK(list.Add(layout.model.layers(0).prepare(), cache, {&call, &batch}));
+  EXPECT_EQ(list.ops[0].begin_step().steps().region(), 0);
+  EXPECT_EQ(list.ops[1].mla_insert().rope_table().region(), 7);
 }
 
 TEST(LayoutTest, NamesWhatIsWrong) {

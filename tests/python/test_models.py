@@ -107,3 +107,36 @@ def test_a_failed_creation_leaves_anothers_cache_alone() -> None:
                 engine.create_cache(name, **spec)
                 failing.join()
         assert {cache.name for cache in full.list_caches()} == {held.name, *map(str, range(10))}
+
+
+def test_a_batchs_table_goes_before_the_caches(client: attnprep.Client) -> None:
+    runner = attnprep.ModelRunner(client.create_cache("glm", config=GLM, **SMALL))
+    set_weights(runner, 1)
+    ones = lambda *shape: client.share(torch.ones(1, *shape, dtype=torch.bfloat16))  # noqa: E731
+    heads, index_heads = runner.layers.model.heads, runner.layers.model.config.index_n_heads
+    given = {"q_nope": ones(heads, 512), "q_rope": ones(heads, 64), "latent": ones(512)}
+    given |= {"k_rope": ones(64), "index_k": ones(128), "index_q": ones(index_heads, 128)}
+    given["index_weights"] = ones(index_heads)
+    at = ints(client, [0], torch.int64)
+    values = {"positions": at, "context.slots": at}
+    doubling = client.share(torch.tensor([[2.0] * 32 + [0.0] * 32]))
+    for extra, expected in (({}, 1), ({"rope": doubling}, 2)):
+        runner.begin(attnprep.Batch(values | extra))
+        assert (runner.prepare(0, **given)["q_out"][0, 0, 512:] == expected).all()
+
+
+@only_cpu
+@pytest.mark.parametrize("config", [V4, GLM])
+def test_chunks_are_as_large_as_fits(client: attnprep.Client, config: Any) -> None:
+    spec = {**SMALL, "max_sequences": 8, "managed": True}
+    runner = attnprep.ModelRunner(client.create_cache("kv", config=config, **spec))
+    with attnprep.Sequences("kv", client.address) as sequences:
+        runner.begin(sequences.append({sequences.create(str(n)).id: 64 for n in range(4)}))
+    for layer in runner.layers.model.layers:
+        [chunk] = runner.chunks(layer.index)
+        top_k = {"top_k": ints(client, [[-1] * layer.top_k] * 256)} if layer.top_k else {}
+        outputs = [*runner.prefill_keys(layer.index, chunk).values()]
+        outputs += runner.prefill(layer.index, chunk, **top_k).values()
+        taken = sum(output.nbytes for output in outputs)
+        assert len(runner.chunks(layer.index, taken - 1)) > 1
+        assert len(runner.chunks(layer.index, int(1.4 * taken))) == 1

@@ -14,24 +14,6 @@ from attnprep.v1 import cache_pb2, service_pb2, tensor_pb2, view_pb2
 if TYPE_CHECKING:
     from attnprep.client import Client
 
-# The type and number of a row's elements, or None where the view's width says.
-_ROWS = {
-    view_pb2.PAGE_FORMAT_KV584: (torch.uint8, 584),
-    view_pb2.PAGE_FORMAT_KV656: (torch.uint8, 656),
-    view_pb2.PAGE_FORMAT_BF16: (torch.bfloat16, None),
-    view_pb2.PAGE_FORMAT_FP8: (torch.float8_e4m3fn, None),
-    view_pb2.PAGE_FORMAT_INDEX_FP8: (torch.uint8, 132),
-    view_pb2.PAGE_FORMAT_INDEX_MXFP4: (torch.uint8, 68),
-    view_pb2.PAGE_FORMAT_STATE: (torch.float32, None),
-    view_pb2.PAGE_FORMAT_ONLINE_STATE: (torch.float32, 1536),
-}
-# These keep all scales after all values, so their rows are only nominal.
-_SPLIT = (
-    view_pb2.PAGE_FORMAT_KV584,
-    view_pb2.PAGE_FORMAT_INDEX_FP8,
-    view_pb2.PAGE_FORMAT_INDEX_MXFP4,
-)
-
 
 class Cache:
     """A cache that is mapped into this process. It stays open while it or a tensor of it lives.
@@ -71,15 +53,9 @@ class Cache:
     def pages(self, name: str) -> torch.Tensor:
         """Returns a view as [pages, page_rows, 1, row], which FlashMLA and DeepGEMM take.
 
-        A packed row is 584, 656, 132 or 68 bytes; other rows have the type of their values.
+        A packed row is bytes; other rows have the type of their values.
         """
-        view = self._find(name)
-        dtype, elements = _ROWS[view.format]
-        width = elements or view.width
-        row = width if view.format in _SPLIT else view.row_stride // dtype.itemsize
-        shape = (view.pages, view.page_rows, 1, width)
-        strides = (view.page_stride // dtype.itemsize, row, row, 1)
-        return self._at(view.offset, dtype, shape, strides)
+        return self.tensor(self.proto.pages[self._find(name).name])
 
     def tensor(self, which: str | tensor_pb2.Tensor) -> torch.Tensor:
         """Returns a RoPE table or a weight by name, or one of a step's tensors."""

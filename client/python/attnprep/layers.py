@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -119,7 +120,8 @@ class Layers:
         self._layers = {layer.index: layer for layer in model.layers}
         self._begins: dict[tuple[str, ...], Part] = {}
         self._end = Part("end", [model.end_step], cache.proto)
-        self._parts: dict[tuple[int, str], Part] = {}
+        # With each, the names of the cache's tensors that a batch's value goes before.
+        self._parts: dict[tuple[int, str], tuple[Part, list[str]]] = {}
         self._weighted: set[int] = set()  # The layers whose weights were seen to be set.
 
     def __getitem__(self, layer: int) -> model_pb2.Layer:
@@ -203,10 +205,13 @@ class Layers:
         return Filled(self._end, [Scope({"own_kernels": own_kernels})], {})
 
     def _fill(self, layer: int, name: str, scope: Scope, given: Mapping[str, Any]) -> OpList:
-        part = self._parts.get((layer, name))
-        if part is None:
-            part = Part(f"layer {layer}", [getattr(self[layer], name)], self.cache.proto)
-            self._parts[layer, name] = part
+        if (layer, name) not in self._parts:
+            template, own = getattr(self[layer], name), self.cache.proto.tensors
+            names = [h.name for h in template.holes if h.name in own and not h.cache_first]
+            self._parts[layer, name] = Part(f"layer {layer}", [template], self.cache.proto), names
+        part, names = self._parts[layer, name]
+        if replaced := {key: scope.values[key] for key in names if key in scope.values}:
+            given = {**replaced, **given}
         filled = Filled(part, (scope,), given)
         if name == "prepare" and layer not in self._weighted:
             self._check_weights(layer)
@@ -246,8 +251,7 @@ class Layers:
         self, layer: model_pb2.Layer, batch: Batch, requests: range
     ) -> tuple[int, dict[str, Any]]:
         """Returns at least the bytes of a chunk's outputs, and its "chunk." values."""
-        config = self.model.config
-        window = config.sliding_window
+        window, key_ratio = self.model.config.sliding_window, self.model.config.index_ratio
         starts, tokens = (v[requests.start : requests.stop] for v in (batch.starts, batch.tokens))
         lengths = [start + count for start, count in zip(starts, tokens, strict=True)]
         gather_lens = [
@@ -256,8 +260,9 @@ class Layers:
         ]
         compressed = max(lengths) // layer.ratio if layer.ratio > 1 else 0
         row_starts = _sums(lengths)
-        key_starts = _sums([length // config.index_ratio for length in lengths])
-        values = {
+        key_starts = _sums([length // key_ratio if key_ratio else 0 for length in lengths])
+        values: dict[str, Any] = {
+            "requests": len(requests),
             "seq_lens": lengths,
             "tokens": sum(tokens),
             "key_starts": key_starts,
@@ -269,13 +274,11 @@ class Layers:
             "row_starts": row_starts[:-1],
             "rows": row_starts[-1],
         }
-        if window:
-            rows = len(requests) * (compressed + max(gather_lens))
-            columns = (layer.top_k or compressed) + window
-        else:
-            # Pooled keys are first expanded to tokens, which takes as much again.
-            rows, columns = row_starts[-1], 2 * (config.index_topk + 128)
-        return 2 * 576 * rows + 132 * key_starts[-1] + 4 * sum(tokens) * (columns + 136), values
+        size = sum(
+            term.bytes * math.prod(values[name.removeprefix("chunk.")] for name in term.factors)
+            for term in layer.chunk_bytes
+        )
+        return size, values
 
     def _chunk(
         self, layer: model_pb2.Layer, batch: Batch, requests: range, device: torch.device | str

@@ -1,0 +1,95 @@
+#ifndef ATTNPREP_SERVICE_MODEL_LAYER_BUILDER_H_
+#define ATTNPREP_SERVICE_MODEL_LAYER_BUILDER_H_
+
+#include <cstdint>
+#include <deque>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "service/model/model.h"
+#include "service/model/op.h"
+
+namespace attnprep::service {
+
+// See Pool in model.proto. The first view in a pool decides its numbers.
+struct PoolSpec {
+  std::string name;
+  uint32_t page_tokens = 0;
+  uint32_t group = 0;
+  uint32_t overlap = 0;
+  uint32_t history = 0;
+  bool state = false;
+};
+
+// Adds a layer to a model whose spec is complete. Its parts declare views, weights and operations
+// through this.
+class LayerBuilder {
+ public:
+  LayerBuilder(ModelLayout& layout, uint32_t index);
+
+  v1::Model& model() { return layout_.model; }
+  v1::Layer& layer() { return layer_; }
+  v1::LayerType type() const { return layer_.type(); }
+  const v1::ModelSpec& spec() const { return layout_.model.spec(); }
+  const v1::ModelConfig& config() const { return layout_.model.config(); }
+
+  // With `width` 0, the format's own. Without `pool`, in the context pool.
+  PoolView& AddView(std::string_view role, v1::PageFormat format, uint32_t width, uint32_t ratio,
+                    const PoolSpec& pool = {std::string(kContextPoolName)});
+  // Returns its name within the cache.
+  std::string AddWeight(std::string_view name, std::initializer_list<int64_t> shape);
+  // Call it before any part that rotates.
+  void UseRope(std::string_view name, const v1::RopeSpec& frequencies);
+  // These count the outputs of `prepare`, and those of a chunk. See Layer in model.proto.
+  void AddTokenBytes(uint64_t bytes) { layer_.set_token_bytes(layer_.token_bytes() + bytes); }
+  void AddChunkBytes(uint64_t bytes, std::initializer_list<std::string_view> factors);
+
+  // The first view. Every token but padding has a slot in it.
+  const PoolView& Main() const { return views_.front(); }
+  // Null if the layer has no view in that role.
+  const PoolView* Find(std::string_view role) const;
+
+  // The holes that operations share.
+  Op& Rotate(Op& op) const { return op.In("positions").In("rope_table", layer_.rope_table()); }
+  void IfFp8(Op& op, std::string_view scale) const {
+    if (spec().kv_format() == v1::PAGE_FORMAT_FP8) op.Optional(scale, scale);
+  }
+  // One table serves all views of a pool, so the size of its entries is in tokens.
+  template <typename Message>
+  static Op& Lookup(Op& op, Message& m, const PoolView& view) {
+    if (view.ratio > 1) m.mutable_block_table()->set_ratio(view.ratio);
+    return op.View(m.mutable_view(), view).Table(view);
+  }
+  template <typename Message>
+  Op& IndexMap(Op& op, Message& m, const PoolView& view) const {
+    return Lookup(op, m, view).In("token_to_request").Slots(Main(), "valid");
+  }
+  template <typename Message>
+  void Gather(Op& op, Message& m, const PoolView& view) const {
+    Lookup(op, m, view).Out("out", "gathered_kv");
+    op.In("requests", "table_rows").In("seq_lens", "chunk.seq_lens");
+    IfFp8(op, "kv_scale");
+  }
+  // The first operation of a chunk's list.
+  void CheckChunk(v1::OpTemplate& list);
+
+  // Puts the views into the layout.
+  absl::Status Finish();
+
+ private:
+  v1::Pool& PoolNamed(std::string_view name);
+
+  ModelLayout& layout_;
+  v1::Layer& layer_;
+  std::deque<PoolView> views_;
+};
+
+// Whether an operation of `list` has that hole. Layers of a type have the same pages and rows, so
+// the first one's index maps serve them all.
+bool HasHole(const v1::OpTemplate& list, std::string_view name);
+
+}  // namespace attnprep::service
+
+#endif  // ATTNPREP_SERVICE_MODEL_LAYER_BUILDER_H_

@@ -1,0 +1,64 @@
+#include "service/model/parts/compressor.h"
+
+#include <algorithm>
+#include <string>
+
+#include "service/model/parts/parts.h"
+
+namespace attnprep::service {
+
+void AddState(LayerBuilder& layer, Op& op, v1::CompressorState& m, const PoolView& rows,
+              const PoolView& state) {
+  const std::string slots = absl::StrCat("ratio", rows.ratio, ".slots");
+  m.set_rollback_tokens(layer.spec().max_draft_tokens());
+  m.set_prefix_block(layer.model().pools(0).page_tokens());
+  op.View(m.mutable_view(), state, "state.view");
+  op.Slots(state, "state.slots").Table(state, "state.block_table");
+  op.In("token_to_request").In("slots", slots);
+
+  if (HasHole(layer.model().step(), slots)) return;
+  Op map(*layer.model().mutable_step(), "compressed_slots");
+  map->mutable_compressed_slots()->set_ratio(rows.ratio);
+  layer.IndexMap(map, *map->mutable_compressed_slots(), rows)
+      .In("positions")
+      .Out("slots_out", slots);
+}
+
+Op AddCompressor(LayerBuilder& layer, const PoolView& rows, uint32_t width,
+                 std::string_view prefix) {
+  const auto name = [&](std::string_view rest) { return absl::StrCat(prefix, rest); };
+  // At ratio 4 a row also takes in the group before its own, so a token brings twice the values.
+  const bool overlaps = rows.ratio == 4;
+  const bool online = !overlaps && !layer.spec().row_state();
+  const uint32_t values = overlaps ? 2 * width : width;
+  const uint32_t overlap = overlaps ? rows.ratio : 0;
+  const PoolView& state =
+      layer.AddView(name("state"), online ? v1::PAGE_FORMAT_ONLINE_STATE : v1::PAGE_FORMAT_STATE,
+                    online ? 0 : 2 * values, 1,
+                    {.name = absl::StrCat("state", rows.ratio),
+                     .page_tokens = online ? 1 : std::min(rows.ratio, 8U),
+                     .group = rows.ratio,
+                     .overlap = overlap,
+                     .history = online ? 1 : rows.ratio + overlap - 1,
+                     .state = true});
+
+  Op op(*layer.layer().mutable_prepare(), "compress");
+  v1::Compress& m = *op->mutable_compress();
+  m.set_ratio(rows.ratio);
+  m.set_eps(layer.config().rms_norm_eps());
+  m.set_ape_by_member(layer.spec().ape_by_member() && overlaps);
+  layer.Rotate(op).In("kv_score", name("kv_score")).View(m.mutable_view(), rows);
+  op.In("ape", layer.AddWeight(name("ape"), {rows.ratio, values}));
+  op.In("norm_weight", layer.AddWeight(name("compress_norm"), {width}));
+  AddState(layer, op, *m.mutable_state(), rows, state);
+  return op;
+}
+
+void AddCompressedKv(LayerBuilder& layer, uint32_t ratio) {
+  layer.layer().set_ratio(ratio);
+  Op op = AddCompressor(layer, layer.AddView("compressed", layer.spec().kv_format(), 0, ratio), 512,
+                        "");
+  layer.IfFp8(op, "kv_scale");
+}
+
+}  // namespace attnprep::service

@@ -1,0 +1,39 @@
+// What a layer is made of. Each part adds its views, its weights and its operations. A family calls
+// one of AddWindow and AddLatent first, and the matching reads last.
+#ifndef ATTNPREP_SERVICE_MODEL_PARTS_PARTS_H_
+#define ATTNPREP_SERVICE_MODEL_PARTS_PARTS_H_
+
+#include <cstdint>
+
+#include "service/model/layer_builder.h"
+
+namespace attnprep::service {
+
+// The most that a row of indices is rounded up by.
+inline constexpr uint32_t kIndexPadding = 128;
+
+// The KV of the last sliding_window tokens, in the view "window", and the queries.
+void AddWindow(LayerBuilder& layer);
+// Indices and gathers for attention over the window and any compressed rows: with an indexer those
+// that it selects, and otherwise all.
+void AddWindowReads(LayerBuilder& layer);
+
+// Every token's latent, in the view "kv", and the queries.
+void AddLatent(LayerBuilder& layer);
+// Gathers for attention over the latents. If the config has an index_topk, also the indices of what
+// this or an earlier layer selected.
+void AddLatentReads(LayerBuilder& layer);
+
+// A row for each `ratio` tokens, which is 4 or 128, in the view "compressed".
+void AddCompressedKv(LayerBuilder& layer, uint32_t ratio);
+
+// These add the view "index", with a key for each index_ratio tokens.
+const PoolView& AddTokenKeys(LayerBuilder& layer);
+const PoolView& AddPooledKeys(LayerBuilder& layer);
+const PoolView& AddCompressedKeys(LayerBuilder& layer);
+// The indexer's queries, and the gather of its keys.
+void AddIndexer(LayerBuilder& layer, const PoolView& keys);
+
+}  // namespace attnprep::service
+
+#endif  // ATTNPREP_SERVICE_MODEL_PARTS_PARTS_H_

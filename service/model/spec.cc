@@ -1,0 +1,152 @@
+#include "service/model/spec.h"
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "service/model/config.h"
+#include "service/model/config_keys.h"
+#include "service/model/family.h"
+
+namespace attnprep::service {
+namespace {
+
+constexpr uint32_t kMaxSequences = 1 << 16;
+constexpr uint32_t kMaxStepSequences = 4096;
+constexpr uint32_t kMaxStepTokens = 1 << 20;
+constexpr uint64_t kMaxBudget = uint64_t{1} << 39;
+
+absl::StatusOr<v1::ModelConfig> ReadSource(const v1::ModelSpec& spec) {
+  if (!spec.has_preset() && !spec.has_config_json()) {
+    return absl::InvalidArgumentError("preset or config_json must be set");
+  }
+  absl::StatusOr<v1::ModelConfig> config =
+      spec.has_preset() ? PresetConfig(spec.preset()) : ParseModelConfig(spec.config_json());
+  if (config.ok()) return config;
+  return absl::InvalidArgumentError(
+      absl::StrCat(spec.has_preset() ? "preset " : "config_json ", config.status().message()));
+}
+
+// Returns `value`, or `fallback` for 0. Puts the first value outside its range into `status`.
+uint32_t Complete(std::string_view field, uint32_t value, uint32_t fallback, uint32_t least,
+                  uint32_t most, absl::Status& status) {
+  if (value == 0) return fallback;
+  if (value >= least && value <= most) return value;
+  status.Update(absl::InvalidArgumentError(
+      absl::StrCat(field, " is ", value, ", but must be from ", least, " to ", most)));
+  return fallback;
+}
+
+absl::Status CompleteFormats(const v1::ModelConfig& config, v1::ModelSpec& spec) {
+  const Family& family = FamilyOf(config);
+  if (spec.kv_format() == v1::PAGE_FORMAT_UNSPECIFIED) spec.set_kv_format(family.kv_formats[0]);
+  if (std::ranges::count(family.kv_formats, spec.kv_format()) == 0) {
+    const auto name = [](std::string* out, v1::PageFormat format) {
+      *out += v1::PageFormat_Name(format);
+    };
+    return absl::InvalidArgumentError(absl::StrCat(
+        "kv_format is ", v1::PageFormat_Name(spec.kv_format()), ", but ", config.model_type(),
+        " takes ", absl::StrJoin(family.kv_formats, " or ", name)));
+  }
+  if (spec.index_format() == v1::PAGE_FORMAT_UNSPECIFIED) {
+    spec.set_index_format(v1::PAGE_FORMAT_INDEX_FP8);
+  }
+  if (spec.index_format() != v1::PAGE_FORMAT_INDEX_FP8 &&
+      spec.index_format() != v1::PAGE_FORMAT_INDEX_MXFP4) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("index_format is ", v1::PageFormat_Name(spec.index_format()),
+                     ", but must be PAGE_FORMAT_INDEX_FP8 or PAGE_FORMAT_INDEX_MXFP4"));
+  }
+  if (!spec.has_hadamard()) spec.set_hadamard(family.hadamard);
+  return absl::OkStatus();
+}
+
+// Refuses attention that the layer calls would compute wrongly. The spec has its layers.
+absl::Status CheckCausal(const v1::ModelConfig& config, v1::ModelSpec& spec) {
+  const bool drafts =
+      config.dspark() && spec.first_layer() + spec.layer_count() > config.num_hidden_layers();
+  if (!config.vision() && !drafts) {
+    spec.clear_causal_only();  // It changes nothing, so open_existing must not tell it apart.
+    return absl::OkStatus();
+  }
+  if (spec.causal_only()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      config.vision()
+          ? "config_json is a vision checkpoint's, in which an image's tokens see each other both "
+            "ways, but the layer calls are causal; set causal_only to serve text alone"
+          : absl::StrCat("first_layer and layer_count reach DSpark's draft layers, in which a "
+                         "block's tokens see each other both ways, but the layer calls are causal; "
+                         "take only the first ",
+                         config.num_hidden_layers(), " layers"));
+}
+
+// Users add YaRN to go past max_position_embeddings, and often leave that key as it was.
+uint32_t LongestContext(const v1::ModelConfig& config) {
+  const v1::RopeSpec& rope = config.has_compress_rope() ? config.compress_rope() : config.rope();
+  const double stretched = rope.yarn().factor() * rope.yarn().original_max_positions();
+  return static_cast<uint32_t>(
+      std::clamp<double>(stretched, config.max_position_embeddings(), kMaxPositions));
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Model> CompleteSpec(const v1::ModelSpec& given) {
+  v1::Model model;
+  ABSL_ASSIGN_OR_RETURN(*model.mutable_config(), ReadSource(given));
+  const v1::ModelConfig& config = model.config();
+  v1::ModelSpec& spec = *model.mutable_spec() = given;
+  spec.clear_source();
+  spec.DiscardUnknownFields();
+  ABSL_RETURN_IF_ERROR(CompleteFormats(config, spec));
+
+  absl::Status status;
+  const uint32_t heads = config.num_attention_heads();
+  spec.set_tensor_parallel_size(
+      Complete("tensor_parallel_size", spec.tensor_parallel_size(), 1, 1, heads, status));
+  if (heads % spec.tensor_parallel_size() != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("tensor_parallel_size is ", spec.tensor_parallel_size(),
+                     ", which does not divide the model's ", heads, " heads"));
+  }
+  model.set_heads(heads / spec.tensor_parallel_size());
+  // FlashMLA, which reads the packed formats, takes 64 or 128 heads.
+  const bool flat =
+      spec.kv_format() == v1::PAGE_FORMAT_BF16 || spec.kv_format() == v1::PAGE_FORMAT_FP8;
+  spec.set_padded_heads(Complete("padded_heads", spec.padded_heads(),
+                                 flat ? model.heads() : (model.heads() + 63) / 64 * 64,
+                                 model.heads(), 1024, status));
+
+  const uint32_t layers = config.layer_types_size();
+  const uint32_t first = Complete("first_layer", spec.first_layer(), 0, 0, layers - 1, status);
+  const uint32_t end = first < config.num_hidden_layers() ? config.num_hidden_layers() : layers;
+  spec.set_layer_count(
+      Complete("layer_count", spec.layer_count(), end - first, 1, layers - first, status));
+
+  status.Update(CheckCausal(config, spec));
+
+  spec.set_max_context(Complete("max_context", spec.max_context(), config.max_position_embeddings(),
+                                1, LongestContext(config), status));
+  spec.set_expected_context(Complete("expected_context", spec.expected_context(),
+                                     std::min(8192U, spec.max_context()), 1, spec.max_context(),
+                                     status));
+  spec.set_max_sequences(
+      Complete("max_sequences", spec.max_sequences(), 256, 1, kMaxSequences, status));
+  spec.set_max_step_sequences(Complete("max_step_sequences", spec.max_step_sequences(),
+                                       std::min(512U, spec.max_sequences()), 1, kMaxStepSequences,
+                                       status));
+  spec.set_max_step_tokens(
+      Complete("max_step_tokens", spec.max_step_tokens(), 8192, 1, kMaxStepTokens, status));
+  Complete("max_draft_tokens", spec.max_draft_tokens(), 0, 0, kMaxDraftTokens, status);
+  Complete("expected_checkpoints", spec.expected_checkpoints(), 0, 0, kMaxSequences, status);
+  if (spec.budget_bytes() > kMaxBudget) {
+    status.Update(absl::InvalidArgumentError(
+        absl::StrCat("budget_bytes is ", spec.budget_bytes(), ", but the limit is ", kMaxBudget)));
+  }
+  ABSL_RETURN_IF_ERROR(status);
+  return model;
+}
+
+}  // namespace attnprep::service
