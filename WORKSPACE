@@ -19,9 +19,6 @@ local_repository(
     path = "toolchain/stubs/rules_python",
 )
 
-conda_sdk(
-    name = "sdk",
-    lock = "//toolchain:sdk.lock",
-)
+conda_sdk(name = "sdk")
 
 register_toolchains("@sdk//:toolchain")

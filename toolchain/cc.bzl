@@ -4,7 +4,7 @@ A library's .cc files are compiled as one unit, because most of a file's time go
 that its neighbours instantiate too. Their file-local names must therefore differ.
 """
 
-load(":objects.bzl", "BUILT_ONCE", "built_once_library", "host_objects")
+load(":objects.bzl", "BUILT_ONCE", "built_once_library", "exec_path", "host_objects")
 
 def _unit_impl(ctx):
     lines = ['#include "%s"  // NOLINT(bugprone-suspicious-include)\n' % f.path for f in ctx.files.parts]
@@ -24,7 +24,7 @@ def _as_one_unit(name, srcs):
 
 def _precompiled(pch, copts, libraries):
     return struct(
-        copts = ["-Winvalid-pch", "-include", "$(BINDIR)/toolchain/%s_pch.h" % pch] + copts,
+        copts = ["-Winvalid-pch", "-include", "$(BINDIR)/" + exec_path("toolchain/%s_pch.h" % pch)] + copts,
         deps = ["//toolchain:%s_pch" % pch] + libraries,
         libraries = libraries,
     )

@@ -1,7 +1,7 @@
 """CUDA sources compiled by the SDK's nvcc."""
 
 load("@sdk//:defs.bzl", "FINGERPRINT", "PREFIX", "TRIPLE")
-load(":objects.bzl", "BUILT_ONCE", "built_once_library")
+load(":objects.bzl", "BUILT_ONCE", "built_once_library", "exec_path")
 
 _HOPPER = "-gencode=arch=compute_90,code=sm_90"
 _BLACKWELL = "-gencode=arch=compute_100,code=[sm_100,compute_100]"
@@ -10,9 +10,9 @@ def _cuda_objects_impl(ctx):
     cc = cc_common.merge_cc_infos(cc_infos = [d[CcInfo] for d in ctx.attr.deps]).compilation_context
     objects = []
     for src in ctx.files.srcs:
-        obj = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, src.short_path))
+        obj = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, src.path))
         args = ctx.actions.args()
-        args.add_all(["-ccbin", "%s/bin/%s-g++" % (PREFIX, TRIPLE), "-std=c++20", "-O3", "-DNDEBUG", "-I."])
+        args.add_all(["-ccbin", "%s/bin/%s-g++" % (PREFIX, TRIPLE), "-std=c++20", "-O3", "-DNDEBUG", "-I" + exec_path(".")])
         args.add_all(["-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-lineinfo", _HOPPER])
 
         # Results must not depend on which products the compiler chooses to fuse.

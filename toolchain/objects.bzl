@@ -2,6 +2,11 @@
 
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
 
+def exec_path(path):
+    """A path of this repository as actions see it, also if another workspace depends on it."""
+    root = Label("//toolchain").workspace_root
+    return root + "/" + path if root else path
+
 def _host_objects_impl(ctx):
     toolchain = find_cpp_toolchain(ctx)
     _, outputs = cc_common.compile(

@@ -2,10 +2,10 @@
 
 load("@sdk//:defs.bzl", "FINGERPRINT", "PREFIX")
 load(":cc.bzl", "CORE", "RPC")
-load(":objects.bzl", "BUILT_ONCE", "built_once_library", "host_objects")
+load(":objects.bzl", "BUILT_ONCE", "built_once_library", "exec_path", "host_objects")
 
 def _codegen_impl(ctx):
-    root = ctx.label.package
+    root = exec_path(ctx.label.package)
     ctx.actions.run(
         executable = PREFIX + "/bin/protoc",
         arguments = [
@@ -38,7 +38,7 @@ def _generated_library(kind, name, src, generator, suffix, deps):
         name = name + "_objects",
         srcs = [cc],
         hdrs = [h],
-        copts = kind.copts + ["-w", "-I$(BINDIR)/" + native.package_name()],
+        copts = kind.copts + ["-w", "-I$(BINDIR)/" + exec_path(native.package_name())],
         deps = deps + kind.deps,
         tags = [BUILT_ONCE],
     )

@@ -3,9 +3,10 @@
 _TRIPLE = "x86_64-conda-linux-gnu"
 
 def _conda_sdk_impl(ctx):
-    prefix = ctx.workspace_root.get_child(".tools/sdk")
+    checkout = ctx.path(ctx.attr.lock).realpath.dirname.dirname  # Not always the main workspace.
+    prefix = checkout.get_child(".tools/sdk")
     if not prefix.get_child("conda-meta").exists:
-        fail("%s is missing: run Bazel as ./dev bazel" % prefix)
+        fail("%s is missing: run `./dev bazel version` in %s" % (prefix, checkout))
     prefix = prefix.realpath
 
     # The SDK is used by absolute path, so Bazel does not see its files. The lock's
@@ -25,7 +26,7 @@ def _conda_sdk_impl(ctx):
     })
     cuda = "%s/targets/x86_64-linux" % prefix
     constants = {
-        "CLANG_CUDA_FLAGS": ["-x", "cuda", "--cuda-host-only", "--cuda-path=" + cuda, "-nocudalib", "-Wno-unknown-cuda-version", "-isystem%s/toolchain/stubs/curand" % ctx.workspace_root],
+        "CLANG_CUDA_FLAGS": ["-x", "cuda", "--cuda-host-only", "--cuda-path=" + cuda, "-nocudalib", "-Wno-unknown-cuda-version", "-isystem%s/toolchain/stubs/curand" % checkout],
         "CLANG_FLAGS": [
             "--target=" + _TRIPLE,
             "--sysroot=%s/%s/sysroot" % (prefix, _TRIPLE),
@@ -47,7 +48,7 @@ conda_sdk = repository_rule(
     implementation = _conda_sdk_impl,
     local = True,
     attrs = {
-        "lock": attr.label(mandatory = True),
+        "lock": attr.label(default = "//toolchain:sdk.lock"),
         "_build": attr.label(default = "//toolchain:sdk.BUILD.tpl"),
     },
 )
