@@ -38,6 +38,7 @@ on "${starlark[@]}" -- buildifier --mode=check --lint=warn --warnings=-native-cc
 on '*.cc' -- awk "$unused_using"
 on dev .ci/run '*.sh' -- shellcheck
 buf lint proto
+buf breaking proto --against tests/released/v1.binpb
 buf format --diff --exit-code proto
 ruff check
 ruff format --check
