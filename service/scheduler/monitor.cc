@@ -170,7 +170,8 @@ absl::Duration Scheduler::Poll(Queue& queue, absl::Time now) {
   const absl::Duration timeout = std::min(queue.options.stall_timeout,
                                           queue.closed ? kClosingGrace : absl::InfiniteDuration());
   Entry& head = queue.entries.front();
-  const bool awaits_client = !head.FencesReached() || (queue.launched > 0 && head.Waits());
+  const bool awaits_client =
+      head.AwaitsClient() || (queue.launched > 0 && head.work.unblock != nullptr);
   if (age > timeout && awaits_client && queue.failure.ok()) {
     if (!queue.closed) metrics_.stalls.Increment();
     Fail(queue,

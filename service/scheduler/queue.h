@@ -18,8 +18,14 @@ namespace attnprep::service {
 struct Entry {
   // Whether the fences are reached. Once true it stays so, and the events are not asked again.
   bool FencesReached() { return reached = reached || Reached(work.after); }
-  // Whether it does, or may yet, wait for the client.
-  bool Waits() { return work.unblock != nullptr || !FencesReached(); }
+  // Whether it does, or may yet, wait for the client. Only its end shows that a lane has passed a
+  // wait: the client can lower a word again, and a relay word is set some time after its event.
+  bool Waits() { return work.unblock != nullptr || behind_wait || !FencesReached(); }
+  // Whether it is the client that keeps it from running now, if it is first in its queue.
+  bool AwaitsClient() {
+    const auto low = [](const Fence& fence) { return fence.word != nullptr && !fence.Reached(); };
+    return !FencesReached() || (behind_wait && std::ranges::any_of(work.after, low));
+  }
   bool HasEvents() const {
     return std::ranges::any_of(work.after,
                                [](const Fence& fence) { return fence.event != nullptr; });
@@ -28,7 +34,8 @@ struct Entry {
   Work work;
   uint64_t number;
   bool reached = false;
-  bool relayed = false;  // Its lane waits for the relay word to reach its number.
+  bool behind_wait = false;  // It was launched before its fences were reached.
+  bool relayed = false;      // Its lane waits for the relay word to reach its number.
 };
 
 struct Queue {

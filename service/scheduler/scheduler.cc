@@ -189,6 +189,7 @@ bool Scheduler::Admit(Queue& queue, Entry& entry) {
 absl::Status Scheduler::Launch(Queue& queue, Entry& entry) {
   runtime::Stream& stream = *queue.stream;
   if (!entry.reached) {
+    entry.behind_wait = true;
     for (const Fence& fence : entry.work.after) {
       ABSL_RETURN_IF_ERROR(fence.event == nullptr
                                ? stream.WaitAtLeast(fence.word, fence.value)
