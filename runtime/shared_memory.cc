@@ -8,11 +8,15 @@
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <cstring>
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <random>
 #include <string_view>
 
+#include "absl/base/no_destructor.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -25,8 +29,52 @@ constexpr std::string_view kPrefix = "/attnprep-";
 // What Create makes. Its mapping keeps a lock on the file, which is how an orphan is told apart.
 constexpr std::string_view kLockedPrefix = "/attnprep-locked-";
 constexpr uint64_t kMaxBytes = uint64_t{1} << 40;
+constexpr uint64_t kReservedBytes = 1 << 20;
 
 std::atomic<int64_t> shared_group = -1;
+
+// This process's mappings. No thread touches one while it holds the lock, so the handler of the
+// fault that this would raise may take it.
+struct Mappings {
+  struct Mapping {
+    uintptr_t start;
+    bool damaged = false;
+  };
+
+  Mapping* Find(const void* address) {
+    const auto found = by_end.upper_bound(reinterpret_cast<uintptr_t>(address));
+    const bool inside =
+        found != by_end.end() && found->second.start <= reinterpret_cast<uintptr_t>(address);
+    return inside ? &found->second : nullptr;
+  }
+
+  std::mutex mutex;
+  std::map<uintptr_t, Mapping> by_end;
+};
+
+Mappings& AllMappings() {
+  static absl::NoDestructor<Mappings> mappings;
+  return *mappings;
+}
+
+std::atomic<bool> any_damaged = false;
+struct sigaction earlier_action;
+
+// Puts zeros of this process's own where the file has no page. The access is then repeated.
+void OnBusError(int, siginfo_t* info, void*) {
+  const uintptr_t page_bytes = getpagesize();
+  void* page =
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(info->si_addr) & ~(page_bytes - 1));
+  const std::scoped_lock lock(AllMappings().mutex);
+  Mappings::Mapping* mapping = info->si_code == BUS_ADRERR ? AllMappings().Find(page) : nullptr;
+  if (mapping != nullptr && mmap(page, page_bytes, PROT_READ | PROT_WRITE,
+                                 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == page) {
+    any_damaged = mapping->damaged = true;
+    return;
+  }
+  sigaction(SIGBUS, &earlier_action, nullptr);
+  raise(SIGBUS);
+}
 
 }  // namespace
 
@@ -45,7 +93,8 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(uint64_t byte
   if (shared_group >= 0 && (fchown(fd, -1, shared_group) != 0 || fchmod(fd, 0660) != 0)) {
     return absl::ErrnoToStatus(errno, "cannot give a file in /dev/shm to the socket's group");
   }
-  if (flock(fd, LOCK_SH) != 0 || ftruncate(fd, bytes) != 0) {
+  if (flock(fd, LOCK_SH) != 0 || ftruncate(fd, bytes) != 0 ||
+      (bytes <= kReservedBytes && TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, bytes)) != 0)) {
     return absl::ErrnoToStatus(errno, absl::StrFormat("cannot take %d bytes of /dev/shm", bytes));
   }
   ABSL_RETURN_IF_ERROR(memory->Map(fd, 0, bytes));
@@ -92,9 +141,31 @@ void SharedMemory::RemoveOrphans() {
   }
 }
 
+void SharedMemory::SurviveDamage() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    struct sigaction action{};
+    action.sa_sigaction = OnBusError;
+    action.sa_flags = SA_SIGINFO;
+    sigaction(SIGBUS, &action, &earlier_action);
+  });
+}
+
+bool SharedMemory::IsDamaged(const void* address) {
+  if (!any_damaged) return false;
+  const std::scoped_lock lock(AllMappings().mutex);
+  const Mappings::Mapping* mapping = AllMappings().Find(address);
+  return mapping != nullptr && mapping->damaged;
+}
+
 SharedMemory::~SharedMemory() {
   if (created_) shm_unlink(name_.c_str());
-  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+  if (bytes_.empty()) return;
+  {
+    const std::scoped_lock lock(AllMappings().mutex);
+    AllMappings().by_end.erase(reinterpret_cast<uintptr_t>(bytes_.data() + bytes_.size()));
+  }
+  munmap(bytes_.data(), bytes_.size());
 }
 
 v1::MemoryHandle SharedMemory::handle() const {
@@ -109,6 +180,9 @@ absl::Status SharedMemory::Map(int fd, uint64_t offset, uint64_t bytes) {
     return absl::ErrnoToStatus(errno, absl::StrFormat("cannot map %d bytes", bytes));
   }
   bytes_ = {static_cast<std::byte*>(data), bytes};
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  const std::scoped_lock lock(AllMappings().mutex);
+  AllMappings().by_end[start + bytes] = {start};
   return absl::OkStatus();
 }
 

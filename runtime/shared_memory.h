@@ -14,7 +14,8 @@ namespace attnprep::runtime {
 // A mapping of POSIX shared memory. The creator's destructor removes the name.
 class SharedMemory final : public Memory {
  public:
-  // Zeroed, and for this user only. Pages are taken when first touched.
+  // Zeroed, and for this user only. Up to 1 MiB is taken at once, so that a full /dev/shm refuses
+  // it. Of more, pages are taken when first touched.
   static absl::StatusOr<std::unique_ptr<SharedMemory>> Create(uint64_t bytes);
   // Maps `bytes` from `offset`, a multiple of the page size; by default, everything.
   static absl::StatusOr<std::unique_ptr<SharedMemory>> Open(const std::string& name,
@@ -24,6 +25,11 @@ class SharedMemory final : public Memory {
   static void ShareWithGroup(uint32_t group);
   // Removes the names that Create made in processes that have since been killed.
   static void RemoveOrphans();
+
+  // From now on, a page that its file lacks, as it was shortened or /dev/shm is full, no longer
+  // kills this process. It becomes zeros that are not shared, and its mapping counts as damaged.
+  static void SurviveDamage();
+  static bool IsDamaged(const void* address);
 
   SharedMemory(const SharedMemory&) = delete;
   SharedMemory& operator=(const SharedMemory&) = delete;

@@ -9,9 +9,17 @@
 #include "base/backoff.h"
 #include "base/round.h"
 #include "base/text.h"
+#include "runtime/shared_memory.h"
 #include "runtime/tensor.h"
 
 namespace attnprep::service {
+
+absl::Status CheckIntact(std::span<const std::byte> memory) {
+  if (!runtime::SharedMemory::IsDamaged(memory.data())) return absl::OkStatus();
+  return absl::DataLossError(
+      "its shared memory has lost pages, as its file was shortened or /dev/shm is full; make it "
+      "anew");
+}
 
 Binder::~Binder() {
   if (!leases_.empty()) connection_.Release(leases_).IgnoreError();
@@ -34,6 +42,7 @@ absl::StatusOr<runtime::Compiled> Binder::Compile(
 absl::StatusOr<Resource*> Binder::Hold(uint64_t id, std::string_view what) {
   if (const auto found = by_id_.find(id); found != by_id_.end()) return found->second;
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Resource> resource, connection_.Find(id, what));
+  ABSL_RETURN_IF_ERROR(CheckIntact(resource->bytes()));
   return by_id_[id] = holds_.emplace_back(std::move(resource)).get();
 }
 

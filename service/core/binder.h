@@ -12,6 +12,9 @@
 
 namespace attnprep::service {
 
+// DATA_LOSS if the service has found a page of that memory missing.
+absl::Status CheckIntact(std::span<const std::byte> memory);
+
 // Compiles operations against what a connection holds, and collects what their programs need.
 // For one request, on one thread.
 class Binder final : public runtime::Resolver {

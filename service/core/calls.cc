@@ -150,8 +150,10 @@ absl::Status WriteTensor(Core& core, const v1::WriteTensorRequest& request, Writ
   std::ranges::copy(std::as_bytes(std::span(request.data())), staged->bytes().data());
   Holds holds = binder.TakeHolds();
   holds.push_back(staged);
-  return CopyAndWait(core, *connection, {to->data(), staged->bytes().data(), to->size()},
-                     std::move(holds), check);
+  ABSL_RETURN_IF_ERROR(CopyAndWait(core, *connection,
+                                   {to->data(), staged->bytes().data(), to->size()},
+                                   std::move(holds), check));
+  return CheckIntact(*to);
 }
 
 absl::Status ReadTensor(Core& core, const v1::ReadTensorRequest& request,
@@ -167,7 +169,7 @@ absl::Status ReadTensor(Core& core, const v1::ReadTensorRequest& request,
                                    {staged->bytes().data(), from->data(), from->size()},
                                    std::move(holds), check));
   response.set_data(Text(staged->bytes().data(), from->size()));
-  return absl::OkStatus();
+  return CheckIntact(*from);
 }
 
 }  // namespace attnprep::service

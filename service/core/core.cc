@@ -86,6 +86,7 @@ absl::StatusOr<std::unique_ptr<Core>> Core::Create(
 absl::Status Core::Init(uint64_t workspace_bytes,
                         std::function<void(const absl::Status&)> on_fatal) {
   runtime::SharedMemory::RemoveOrphans();
+  runtime::SharedMemory::SurviveDamage();
   ABSL_RETURN_IF_ERROR(device_->LoadKernels());
   auto workspace = device_->Allocate(workspace_bytes);
   ABSL_RETURN_IF_ERROR(Prefixed("--workspace_mib: ", workspace.status()));

@@ -315,7 +315,8 @@ class SequenceHandlers final : public v1::SequenceService::Service {
     Binder binder(core_, *connection);
     const absl::StatusOr<std::span<std::byte>> bytes = binder.DenseSpan(tensor);
     ABSL_RETURN_IF_ERROR(Prefixed(field, bytes.status()));
-    return body(*bytes);
+    ABSL_RETURN_IF_ERROR(body(*bytes));
+    return Prefixed(absl::StrCat(field, "region: "), CheckIntact(*bytes));
   }
 
   Core& core_;

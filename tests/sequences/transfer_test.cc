@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <cstring>
 #include <future>
 #include <random>
@@ -307,6 +309,21 @@ TEST_P(TransferTest, BuffersSayWhereEachLayersPagesAre) {
   EXPECT_FAILS(
       engine.sequences().CopyPages(Parse<v1::CopyPagesRequest>("sources { pool: 'context' }")),
       kFailedPrecondition, "the service manages");
+}
+
+TEST_P(TransferTest, ARegionWhoseFileShrinksFailsOnlyItsOwnCalls) {
+  if (on_gpu()) GTEST_SKIP() << "a GPU keeps the pages that it has pinned";
+  ToyEngine engine(client(), "kv", ToySpec("deepseek_v32"));
+  const v1::ExportSource source = Parse<v1::ExportSource>(absl::StrCat("sequence: ", Fill(engine)));
+  const std::string before = Export(engine.sequences(), source);
+  const std::shared_ptr memory = Must(runtime::SharedMemory::Create(16 << 20));
+  const Region region = Must(client()->RegisterHost(memory));
+  ASSERT_EQ(truncate(("/dev/shm" + memory->name()).c_str(), 0), 0);
+  EXPECT_FAILS(engine.sequences().ExportTo(source, *client(),
+                                           region.Tensor(v1::DATA_TYPE_UINT8, {16 << 20})),
+               kDataLoss, "target.region", "shortened");
+  EXPECT_FAILS(client()->Read(region.Tensor(v1::DATA_TYPE_UINT8, {1})), kDataLoss);
+  EXPECT_TRUE(Export(engine.sequences(), source) == before);
 }
 
 }  // namespace
