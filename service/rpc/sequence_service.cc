@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "service/core/binder.h"
 #include "service/rpc/rpc.h"
+#include "service/rpc/stall_watch.h"
 #include "service/sequences/sequence_store.h"
 #include "service/sequences/status.h"
 #include "service/transfer/transfer.h"
@@ -152,10 +153,12 @@ class SequenceHandlers final : public v1::SequenceService::Service {
                       grpc::ServerWriter<v1::ExportResponse>* writer) override {
     return Handle(core_, "Export", *context, [&]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const auto exporter, Exporter::Open(transfers_, request->source()));
+      StallWatch watch(*context, core_.options().stall_timeout);
       v1::ExportResponse response;
       return exporter->Stream([&](std::string_view piece) {
         response.set_data(piece);
-        return writer->Write(response) ? absl::OkStatus() : absl::CancelledError("the caller left");
+        if (watch.Timed([&] { return writer->Write(response); })) return absl::OkStatus();
+        return watch.status().ok() ? absl::CancelledError("the caller left") : watch.status();
       });
     });
   }
@@ -174,14 +177,17 @@ class SequenceHandlers final : public v1::SequenceService::Service {
   grpc::Status Import(ServerContext* context, grpc::ServerReader<v1::ImportRequest>* reader,
                       v1::ImportResponse* response) override {
     return Handle(core_, "Import", *context, [&]() -> absl::Status {
+      StallWatch watch(*context, core_.options().stall_timeout);
       v1::ImportRequest request;
-      if (!reader->Read(&request) || !request.has_target()) {
+      const auto read = [&] { return watch.Timed([&] { return reader->Read(&request); }); };
+      if (!read() || !request.has_target()) {
         return absl::InvalidArgumentError("target is missing from the first message");
       }
       ABSL_ASSIGN_OR_RETURN(const auto importer, Importer::Open(transfers_, request.target()));
       do {
         ABSL_RETURN_IF_ERROR(importer->Write(request.data()));
-      } while (reader->Read(&request));
+      } while (read());
+      ABSL_RETURN_IF_ERROR(watch.status());
       ABSL_ASSIGN_OR_RETURN(*response, importer->Finish());
       return absl::OkStatus();
     });

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "google/protobuf/text_format.h"
+#include "grpcpp/grpcpp.h"
 #include "runtime/shared_memory.h"
 #include "tests/model/toy_test.h"
 
@@ -324,6 +325,44 @@ TEST_P(TransferTest, ARegionWhoseFileShrinksFailsOnlyItsOwnCalls) {
                kDataLoss, "target.region", "shortened");
   EXPECT_FAILS(client()->Read(region.Tensor(v1::DATA_TYPE_UINT8, {1})), kDataLoss);
   EXPECT_TRUE(Export(engine.sequences(), source) == before);
+}
+
+TEST_P(TransferTest, AStreamThatStandsStillGivesItsPagesBack) {
+  Start({"--stall_timeout=2s"});
+  ToyEngine engine(client(), "kv", ToySpec("deepseek_v32"));
+  const auto stub = v1::SequenceService::NewStub(client()->channel());
+  v1::ExportRequest request;
+  request.mutable_source()->set_cache("kv");
+  request.mutable_source()->set_sequence(Fill(engine));
+  const std::string file = Export(engine.sequences(), request.source());
+  const auto used = [&] { return Must(engine.sequences().Status()).pools(0).used_pages(); };
+
+  // A window this small fills with the first piece.
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 1024);
+  const auto narrow = v1::SequenceService::NewStub(grpc::CreateCustomChannel(
+      service().address(), grpc::InsecureChannelCredentials(), arguments));
+  grpc::ClientContext exporting;
+  const auto reader = narrow->Export(&exporting, request);
+  v1::ExportResponse first;
+  ASSERT_TRUE(reader->Read(&first));
+  ASSERT_OK(engine.sequences().Release({request.source().sequence()}));
+  EXPECT_TRUE(Eventually([&] { return used() == 0; }));
+  while (reader->Read(&first)) {
+  }
+  EXPECT_FALSE(reader->Finish().ok());
+
+  grpc::ClientContext importing;
+  v1::ImportResponse response;
+  const auto writer = stub->Import(&importing, &response);
+  v1::ImportRequest piece;
+  piece.mutable_target()->set_cache("kv");
+  piece.set_data(file.substr(0, file.size() / 2));
+  ASSERT_TRUE(writer->Write(piece));
+  EXPECT_EQ(writer->Finish().error_code(), grpc::CANCELLED);
+  EXPECT_TRUE(Eventually([&] { return used() == 0; }));
+  EXPECT_OK(Import(engine.sequences(), file));
 }
 
 }  // namespace
