@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -14,8 +16,8 @@
 
 namespace attnprep::service {
 
-// Hands out parts of one allocation that never moves, lowest address first. Thread-safe. It must
-// outlive its blocks.
+// Hands out parts of one allocation that never moves, from the smallest gap that fits. Thread-safe.
+// It must outlive its blocks.
 class Arena {
  public:
   static constexpr uint64_t kAlignment = 256;
@@ -52,6 +54,8 @@ class Arena {
 
  private:
   void Free(uint64_t offset, uint64_t bytes);
+  void AddGap(uint64_t start, uint64_t end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RemoveGap(uint64_t start, uint64_t end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::unique_ptr<runtime::Memory> memory_;
   const std::string name_;
@@ -59,6 +63,8 @@ class Arena {
   mutable absl::Mutex mutex_;
   // From the end of each gap to its start. No two gaps touch.
   std::map<uint64_t, uint64_t> gaps_ ABSL_GUARDED_BY(mutex_);
+  // The size and the start of each.
+  std::set<std::pair<uint64_t, uint64_t>> by_size_ ABSL_GUARDED_BY(mutex_);
   uint64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -29,5 +29,16 @@ TEST(ArenaTest, BlocksNeverOverlapAndGapsJoinAgain) {
   EXPECT_OK(arena.Allocate(kBytes));
 }
 
+TEST(ArenaTest, TakesTheSmallestGapThatFits) {
+  Arena arena(Must(runtime::OpenCpuDevice()->AllocateHost(16 << 10)), "arena", "cure");
+  std::vector<std::shared_ptr<Arena::Block>> blocks;
+  for (const uint64_t bytes : {1024, 256, 256, 256, 512, 256})
+    blocks.push_back(Must(arena.Allocate(bytes)));
+  for (const int i : {0, 2, 4}) blocks[i].reset();
+  EXPECT_EQ(Must(arena.Allocate(300))->offset(), 1792);
+  EXPECT_EQ(Must(arena.Allocate(1))->offset(), 1280);
+  EXPECT_EQ(Must(arena.Allocate(1025))->offset(), 2560);
+}
+
 }  // namespace
 }  // namespace attnprep::test
