@@ -24,11 +24,11 @@ constexpr uint64_t kTurnVectors = uint64_t{1} << 26;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<PageMover>> PageMover::Create(runtime::Device& device,
-                                                             kernels::Context context) {
-  std::unique_ptr<PageMover> mover(new PageMover(context));
-  ABSL_ASSIGN_OR_RETURN(mover->memory_, device.Allocate(kMemoryBytes));
-  ABSL_ASSIGN_OR_RETURN(mover->stream_, device.NewStream());
+absl::StatusOr<std::unique_ptr<PageMover>> PageMover::Create(Core& core) {
+  std::unique_ptr<PageMover> mover(new PageMover(core.scheduler().context()));
+  ABSL_ASSIGN_OR_RETURN(auto memory, core.device().Allocate(kMemoryBytes));
+  mover->memory_ = core.allocator().Adopt(std::move(memory));
+  ABSL_ASSIGN_OR_RETURN(mover->stream_, core.device().NewStream());
   return mover;
 }
 

@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/common/context.h"
 #include "runtime/device.h"
+#include "service/core/core.h"
 #include "service/transfer/transfer_layout.h"
 
 namespace attnprep::service {
@@ -22,8 +23,7 @@ namespace attnprep::service {
 // are added to `checksums`, which has one for each of the layout's layers. Thread-safe.
 class PageMover {
  public:
-  static absl::StatusOr<std::unique_ptr<PageMover>> Create(runtime::Device& device,
-                                                           kernels::Context context);
+  static absl::StatusOr<std::unique_ptr<PageMover>> Create(Core& core);
 
   // `to` is host or device memory, or null to take only the checksums.
   absl::Status Pack(const TransferLayout& layout, uint64_t begin, uint64_t end, std::byte* to,
@@ -43,7 +43,7 @@ class PageMover {
 
   const kernels::Context context_;
   absl::Mutex mutex_;
-  std::unique_ptr<runtime::Memory> memory_ ABSL_PT_GUARDED_BY(mutex_);
+  std::shared_ptr<runtime::Memory> memory_ ABSL_PT_GUARDED_BY(mutex_);
   std::unique_ptr<runtime::Stream> stream_;
 };
 

@@ -20,8 +20,7 @@ TransferStore::TransferStore(Metrics& metrics, SequenceStore& sequences)
 absl::StatusOr<std::unique_ptr<TransferStore>> TransferStore::Create(Core& core,
                                                                      SequenceStore& sequences) {
   std::unique_ptr<TransferStore> store(new TransferStore(core.metrics(), sequences));
-  ABSL_ASSIGN_OR_RETURN(store->mover_,
-                        PageMover::Create(core.device(), core.scheduler().context()));
+  ABSL_ASSIGN_OR_RETURN(store->mover_, PageMover::Create(core));
   return store;
 }
 

@@ -5,6 +5,7 @@
 
 #include "absl/synchronization/notification.h"
 #include "runtime/handshake.h"
+#include "runtime/shared_memory.h"
 #include "runtime/words.h"
 #include "service/server/server.h"
 #include "tests/operate/operate_test.h"
@@ -19,6 +20,22 @@ struct Faults {
   std::atomic<int> refusals = 0;
   std::atomic<bool> poisoned = false;
   std::optional<v1::DeviceInfo> disguise;
+  std::function<void()> on_free;  // On CUDA, freeing waits for every stream.
+};
+
+class WatchedMemory final : public Memory {
+ public:
+  WatchedMemory(std::unique_ptr<Memory> memory, Faults& faults)
+      : memory_(std::move(memory)), faults_(faults) {}
+  ~WatchedMemory() override {
+    if (faults_.on_free) faults_.on_free();
+  }
+  std::span<std::byte> bytes() const override { return memory_->bytes(); }
+  v1::MemoryHandle handle() const override { return memory_->handle(); }
+
+ private:
+  const std::unique_ptr<Memory> memory_;
+  Faults& faults_;
 };
 
 class FaultyDevice final : public runtime::Device {
@@ -30,7 +47,9 @@ class FaultyDevice final : public runtime::Device {
   }
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t bytes) override {
     if (faults_.poisoned) return Check();
-    if (bytes < service::MiB(128) || !faults_.full) return cpu_->Allocate(bytes);
+    if (bytes < service::MiB(128) || !faults_.full) {
+      return std::make_unique<WatchedMemory>(Must(cpu_->Allocate(bytes)), faults_);
+    }
     ++faults_.refusals;
     return absl::ResourceExhaustedError("the GPU is full");
   }
@@ -146,6 +165,35 @@ TEST_F(DeviceFaultsTest, AnIdleServiceNoticesThatItsDeviceIsLost) {
   faults_.poisoned = true;
   EXPECT_TRUE(fatal_.WaitForNotificationWithTimeout(absl::Seconds(20)));
   EXPECT_FAILS(Connect(), kUnavailable, "illegal address");
+}
+
+TEST_F(DeviceFaultsTest, AStopFreesNothingWhileALaneWaitsForAClient) {
+  auto server = Must(Start());
+  // Not a Client, which marks all of its work done once its connection ends.
+  const auto stub = v1::AttnPrepService::NewStub(OpenChannel({.address = options_.address}));
+  grpc::ClientContext connecting;
+  const auto stream = stub->Connect(&connecting, {});
+  v1::ConnectResponse hello;
+  ASSERT_TRUE(stream->Read(&hello));
+  const auto timelines = Must(runtime::SharedMemory::Open(
+      hello.timelines().shm_name(), hello.timelines().offset(), runtime::kTimelineBytes));
+  const auto* words = reinterpret_cast<const uint64_t*>(timelines->bytes().data());
+  v1::RunRequest call;
+  call.set_connection(hello.connection());
+  call.set_reply(v1::REPLY_QUEUED);
+  call.add_after()->set_timeline(runtime::kFirstClientTimeline);
+  call.mutable_after(0)->set_value(1);
+  grpc::ClientContext running;
+  v1::RunResponse response;
+  ASSERT_OK(FromGrpc(stub->Run(&running, call, &response)));
+
+  std::atomic<int> frees = 0;
+  faults_.on_free = [&] {
+    ++frees;
+    EXPECT_EQ(runtime::Load(words + runtime::kDoneTimeline), 1);
+  };
+  server.reset();
+  EXPECT_GT(frees, 0);
 }
 
 TEST_F(DeviceFaultsTest, TheDoctorNamesAMissingDriver) {
