@@ -1,3 +1,5 @@
+#include <cuda/atomic>
+
 #include "base/backoff.h"
 #include "runtime/handshake.h"
 #include "runtime/words.h"
@@ -15,6 +17,12 @@ __device__ Word Get(const Word* word) {
 template <typename Word>
 __device__ void Put(Word* word, Word value) {
   *static_cast<volatile Word*>(word) = value;
+}
+
+// Later reads see what was written before the word, also by another process.
+__device__ uint64_t Acquire(uint64_t* word) {
+  return ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_system>(*word).load(
+      ::cuda::memory_order_acquire);
 }
 
 __device__ uint64_t Nanoseconds() {
@@ -39,6 +47,8 @@ void Put(Word* word, Word value) {
   Store(word, value);
 }
 
+uint64_t Acquire(uint64_t* word) { return Load(word); }
+
 uint64_t Nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -58,11 +68,11 @@ __host__ __device__ uint64_t* Both(const Handshake& h) {
   return reinterpret_cast<uint64_t*>(h.stage);
 }
 
-// Volatile loads stay in order, so a stage that was cut short by the abort word is seen with it.
+// The stage's words are acquired, so one that was cut short by the abort word is seen with it.
 __host__ __device__ Seen AwaitDone(const Handshake& h) {
   const uint64_t start = Nanoseconds();
   for (Pacer pacer;; pacer.Pause()) {
-    const uint64_t words = Get(Both(h));
+    const uint64_t words = Acquire(Both(h));
     const uint32_t go = static_cast<uint32_t>(words);
     const bool aborted = Get(&h.plan->abort) != 0 || (h.watched && Get(&h.client->failed) != 0);
     if (Get(&h.plan->serial) != h.serial) {
