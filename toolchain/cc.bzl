@@ -7,7 +7,8 @@ that its neighbours instantiate too. Their file-local names must therefore diffe
 load(":objects.bzl", "BUILT_ONCE", "built_once_library", "exec_path", "host_objects")
 
 def _unit_impl(ctx):
-    lines = ['#include "%s"  // NOLINT(bugprone-suspicious-include)\n' % f.path for f in ctx.files.parts]
+    paths = [f.path.removeprefix(exec_path("")) for f in ctx.files.parts]
+    lines = ['#include "%s"  // NOLINT(bugprone-suspicious-include)\n' % path for path in paths]
     ctx.actions.write(ctx.outputs.out, "".join(lines))
 
 _unit = rule(

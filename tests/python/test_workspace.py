@@ -34,13 +34,15 @@ def test_each_action_finds_its_headers_from_another_workspace(tmp_path):
     make_workspace(folder)
     command = [BAZEL / "bin/bazel-real", "--batch", f"--output_user_root={BAZEL}/share/bazel"]
     command += [f"--output_base={tmp_path}/out", "aquery", "--repository_disable_download"]
-    command += ["--output=jsonproto", 'mnemonic("CppCompile|Nvcc|Protoc", deps(//:engine))']
+    command += ["--output=jsonproto", "--include_file_write_contents"]
+    command += ['mnemonic("CppCompile|Nvcc|Protoc|FileWrite", deps(//:engine))']
     environment = {**os.environ, "JAVA_HOME": str(BAZEL / "lib/jvm")}
     found = subprocess.check_output(command, cwd=folder, env=environment)
 
     actions = json.loads(found)["actions"]
-    assert {action["mnemonic"] for action in actions} == {"CppCompile", "Nvcc", "Protoc"}
-    lines = "\n".join(" ".join(action["arguments"]) for action in actions)
+    assert len({action["mnemonic"] for action in actions}) == 4
+    assert any('#include "client/cpp/client.cc"' in a.get("fileContents", "") for a in actions)
+    lines = "\n".join(" ".join(action.get("arguments", ())) for action in actions)
     paths = set(re.findall(r" (?:-I|-include |--cpp_out=|--grpc_out=)([^/\s]\S*)", lines))
     assert len(paths) > 3
     assert [path for path in paths if "external/attnprep" not in path] == []
