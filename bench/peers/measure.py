@@ -145,12 +145,15 @@ class Timer:
         """Returns the microseconds that a set adds behind each neighbour, at its best."""
         times = {}
         for name, graphs in self._graphs.items():
-            alone = self._median(self._alone[name]) if name in self._alone else 0
-            times[name] = max((min(map(self._median, graphs)) - alone) / self._sets, 0.01)
+            least = min(self._added(graph, self._alone.get(name)) for graph in graphs)
+            times[name] = max(least / self._sets, 0.01)
         return times
 
-    def _median(self, graph: torch.cuda.CUDAGraph) -> float:
-        return statistics.median(self._replay(graph) for _ in range(_REPLAYS))
+    def _added(self, graph: torch.cuda.CUDAGraph, alone: torch.cuda.CUDAGraph | None) -> float:
+        """The two take turns, because the gap between a graph's kernels drifts."""
+        return statistics.median(
+            self._replay(graph) - (self._replay(alone) if alone else 0) for _ in range(_REPLAYS)
+        )
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
