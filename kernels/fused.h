@@ -9,7 +9,7 @@
 namespace attnprep::kernels::cuda {
 
 // If a fused kernel takes two or more of `pending`, which are independent, launches it and removes
-// them. It sets the flag only if none remain.
+// them.
 int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to);
 
 }  // namespace attnprep::kernels::cuda

@@ -6,9 +6,14 @@ namespace attnprep::kernels {
 namespace cuda {
 namespace {
 
-// One block that does nothing, to set the flag of a program without kernels.
-struct EmptyTask : Task<int> {
-  ATTNPREP_DEVICE void Run(const Context&, uint32_t) const {}
+// One thread. Like any kernel of a program, it runs once all writes before it are visible.
+struct SetFlagTask : Task<CompletionFlag> {
+  static constexpr int kThreads = kWarpLanes;
+
+  ATTNPREP_DEVICE void Run(const Context&, uint32_t) const {
+    if (Lane() == 0)
+      *static_cast<volatile uint32_t*>(p.word) = p.source ? __ldcg(p.source) : p.value;
+  }
 };
 
 int LaunchGroup(const std::vector<Op>& group, const LaunchTarget& to) {
@@ -36,15 +41,14 @@ std::vector<const void*>& AllKernels() {
 int LaunchOnCuda(const Program& program, const Context& context, CUstream_st* stream,
                  const CompletionFlag& flag) {
   const auto& groups = program->groups;
-  const LaunchTarget to = {context, stream, flag};
-  if (groups.empty() && flag.word) {
-    return cuda::LaunchTasks(to, cuda::EmptyTask{{.blocks = 1}});
-  }
+  const LaunchTarget to = {context, stream};
   int error = cudaSuccess;
   for (size_t i = 0; error == cudaSuccess && i < groups.size(); ++i) {
-    error = cuda::LaunchGroup(groups[i], to.Part(i == 0, i + 1 == groups.size()));
+    error = cuda::LaunchGroup(groups[i], to.Part(i == 0, i + 1 == groups.size() && !flag.word));
   }
-  return error;
+  if (error != cudaSuccess || !flag.word) return error;
+  return cuda::LaunchTasks(to.Part(groups.empty(), true),
+                           cuda::SetFlagTask{{.blocks = 1, .p = flag}});
 }
 
 int LoadCudaKernels() {

@@ -27,7 +27,6 @@ struct PlanWords {
   alignas(128) uint32_t abort = 0;
   // The plan's own, until the service gives these words up. A stalled stream may come after that.
   uint64_t serial = 0;
-  alignas(128) uint32_t blocks_done = 0;  // For kernels::CompletionFlag.
 };
 
 // In the client's own host memory.

@@ -42,7 +42,6 @@ struct CompletionFlag {
   uint32_t* word = nullptr;  // Null for no flag.
   const uint32_t* source = nullptr;
   uint32_t value = 0;
-  uint32_t* blocks_done = nullptr;  // Zero between launches. Streams must not share one.
 };
 
 struct Context {
@@ -64,11 +63,12 @@ struct Context {
   ATTNPREP_HD void Count(Fault fault, uint32_t n = 1) const { CountIf(true, fault, n); }
 
   // On the GPU this is one predicated instruction, where a branch around Count costs several.
+  // threadIdx.z is 0. It hides that all lanes have one address, for which ptxas would add a branch.
   ATTNPREP_HD void CountIf(bool condition, Fault fault, uint32_t n = 1) const {
 #ifdef __CUDA_ARCH__
     asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p red.global.add.u64 [%0], %1; }"
                  :
-                 : "l"(counters->faults + static_cast<int>(fault)), "l"(uint64_t{n}),
+                 : "l"(counters->faults + threadIdx.z + static_cast<int>(fault)), "l"(uint64_t{n}),
                    "r"(int{condition}));
 #else
     if (condition)
@@ -81,13 +81,12 @@ struct Context {
 struct LaunchTarget {
   Context context;
   CUstream_st* stream;
-  CompletionFlag flag;
   // Whether the launches made for it include the program's first, and its last.
   bool first = true;
   bool last = true;
 
   LaunchTarget Part(bool begins, bool ends) const {
-    return {context, stream, ends ? flag : CompletionFlag{}, first && begins, last && ends};
+    return {context, stream, first && begins, last && ends};
   }
 };
 

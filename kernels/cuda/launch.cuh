@@ -46,15 +46,15 @@ inline uint32_t BlocksOfWarps(int64_t warps, int threads = kBlockThreads) {
   return CeilDiv(warps, threads / kWarpLanes);
 }
 
-ATTNPREP_DEVICE void SetWhenDone(const CompletionFlag& flag) {
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  const uint32_t value = flag.source ? __ldcg(flag.source) : flag.value;
-  __threadfence();
-  if (atomicInc(flag.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
-  __threadfence();
-  *static_cast<volatile uint32_t*>(flag.word) = value;
-}
+// What every block reads first, so it lies in one line of the constant cache.
+template <int kTasks>
+struct Header {
+  Context context;
+  bool first;
+  bool last;
+  uint32_t prefetch_blocks;  // They come first.
+  uint32_t blocks[kTasks];
+};
 
 template <typename T>
 struct Holder {
@@ -63,26 +63,23 @@ struct Holder {
 
 // A kernel's one argument.
 template <typename... Tasks>
-struct Arguments : Holder<Tasks>... {
+struct Arguments : Header<sizeof...(Tasks)>, Holder<Tasks>... {
   static constexpr int kThreads = std::max({Tasks::kThreads...});
   static constexpr int kBlocksPerSm = 65536 / (std::max({Tasks::kRegisters...}) * kThreads);
   static_assert(((Tasks::kThreads == kThreads) && ...));
-
-  Context context;
-  CompletionFlag flag;
-  bool last;
-  uint32_t prefetch_blocks;  // They come first.
 
   ATTNPREP_DEVICE void Prefetch(uint32_t warp) const {
     (void)(Offer(Get<Tasks>().prefetch_warps, warp, [&] { Get<Tasks>().PrefetchFor(warp); }) ||
            ...);
   }
   ATTNPREP_DEVICE void Run(uint32_t block) const {
-    (void)(Offer(Get<Tasks>().blocks, block, [&] { Get<Tasks>().Run(context, block); }) || ...);
+    int task = 0;
+    (void)(Offer(this->blocks[task++], block, [&] { Get<Tasks>().Run(this->context, block); }) ||
+           ...);
   }
 
   static constexpr bool kConcludes = (Concludes<typename Tasks::Params> || ...);
-  ATTNPREP_DEVICE void Conclude() const { (kernels::Conclude(Get<Tasks>().p, context), ...); }
+  ATTNPREP_DEVICE void Conclude() const { (kernels::Conclude(Get<Tasks>().p, this->context), ...); }
 
  private:
   template <typename T>
@@ -105,15 +102,13 @@ struct Arguments : Holder<Tasks>... {
 template <typename A>
 __global__ void __launch_bounds__(A::kThreads, A::kBlocksPerSm)
     Kernel(const __grid_constant__ A arguments) {
-  cudaGridDependencySynchronize();
+  if (!arguments.first) cudaGridDependencySynchronize();
   if (!arguments.last) cudaTriggerProgrammaticLaunchCompletion();
-  if (blockIdx.x < arguments.prefetch_blocks) {
-    arguments.Prefetch(blockIdx.x * (A::kThreads / kWarpLanes) + UniformWarp());
-  } else {
-    arguments.Run(blockIdx.x - arguments.prefetch_blocks);
+  if (blockIdx.x >= arguments.prefetch_blocks) [[likely]] {
+    return arguments.Run(blockIdx.x - arguments.prefetch_blocks);
   }
-  if (A::kConcludes && blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) arguments.Conclude();
-  if (arguments.flag.word) SetWhenDone(arguments.flag);
+  arguments.Prefetch(blockIdx.x * (A::kThreads / kWarpLanes) + UniformWarp());
+  if (A::kConcludes && (blockIdx.x | threadIdx.x) == 0) arguments.Conclude();
 }
 
 // Every instance of Kernel in the program.
@@ -134,10 +129,9 @@ cudaError_t LaunchTasks(const LaunchTarget& to, const Tasks&... tasks) {
   (void)kRegistered<A>;
 
   const uint32_t cluster = std::max({tasks.cluster...});
-  const uint32_t prefetch_blocks =
-      RoundUp(BlocksOfWarps((tasks.prefetch_warps + ...), A::kThreads), cluster);
-  // The block that concludes has no other work.
-  const uint32_t blocks = prefetch_blocks + (tasks.blocks + ...) + A::kConcludes;
+  const uint32_t prefetch_warps = std::max<uint32_t>((tasks.prefetch_warps + ...), A::kConcludes);
+  const uint32_t prefetch_blocks = RoundUp(BlocksOfWarps(prefetch_warps, A::kThreads), cluster);
+  const uint32_t blocks = prefetch_blocks + (tasks.blocks + ...);
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = !to.first;
@@ -147,8 +141,9 @@ cudaError_t LaunchTasks(const LaunchTarget& to, const Tasks&... tasks) {
                                      .stream = to.stream,
                                      .attrs = attributes,
                                      .numAttrs = cluster > 1 ? 2u : 1u};
-  return cudaLaunchKernelEx(&config, Kernel<A>,
-                            A{{tasks}..., to.context, to.flag, to.last, prefetch_blocks});
+  return cudaLaunchKernelEx(
+      &config, Kernel<A>,
+      A{{to.context, to.first, to.last, prefetch_blocks, {tasks.blocks...}}, {tasks}...});
 }
 
 // For the operations that act on Context::replayed. Others are spared the question to the driver.

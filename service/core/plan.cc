@@ -65,14 +65,10 @@ struct Plan::Compiled final : Resource {
     for (size_t i = 0; i < programs.size(); ++i) {
       StageWords& stage = stages[served[i]];
       ABSL_RETURN_IF_ERROR(stream.WaitEqual(&stage.go, go));
-      ABSL_RETURN_IF_ERROR(
-          stream.Launch(programs[i], context,
-                        {.word = &stage.done, .value = 1, .blocks_done = &words->blocks_done}));
+      ABSL_RETURN_IF_ERROR(stream.Launch(programs[i], context, {.word = &stage.done, .value = 1}));
     }
     // A kernel reports the abort word. A copy would wait in a queue that other streams share.
-    return stream.Launch(
-        nothing, context,
-        {.word = aborted, .source = context.abort, .blocks_done = &words->blocks_done});
+    return stream.Launch(nothing, context, {.word = aborted, .source = context.abort});
   }
 };
 
