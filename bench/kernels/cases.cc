@@ -1,10 +1,6 @@
 #include "bench/kernels/cases.h"
 
-#include <algorithm>
-#include <bit>
-#include <numeric>
-
-#include "kernels/formats/pages.h"
+#include "bench/kernels/step.h"
 
 namespace attnprep::bench {
 namespace {
@@ -13,77 +9,8 @@ using kernels::CeilDiv;
 using enum v1::PageFormat;
 
 constexpr v1::DataType kBf16 = v1::DATA_TYPE_BFLOAT16, kFp32 = v1::DATA_TYPE_FLOAT32;
-constexpr int kContext = Inputs::kContext;
-constexpr int kMinPosition = 8192;
 constexpr int kPageRows = 64;
 constexpr int64_t kAngleBytes = 8 + 256;  // A token's position and its row of the RoPE table.
-
-std::vector<int32_t> Shuffled(Inputs& in, int n) {
-  std::vector<int32_t> values(n);
-  std::iota(values.begin(), values.end(), 0);
-  std::ranges::shuffle(values, in.random());
-  return values;
-}
-
-// The tokens of a step.
-struct Step {
-  Step(Inputs& in, int tokens)
-      : in(in), tokens(tokens), sequences(tokens <= kMaxDecode ? tokens : 1) {
-    const int each = tokens / sequences;
-    for (int b = 0; b < sequences; ++b) {
-      const int first =
-          (kMinPosition + in.random()() % (kContext - kMinPosition - each + 1)) / each * each;
-      for (int i = 0; i < each; ++i) {
-        position.push_back(first + i);
-        request.push_back(b);
-      }
-    }
-    positions = in.Int64s(position);
-    requests = in.Int32s(request);
-  }
-
-  // A view with a ring of shuffled pages for each sequence, a row for every `ratio` tokens.
-  struct Pool {
-    v1::ViewRef view;
-    v1::Tensor table;
-    v1::Tensor slots;
-    int64_t rows = 0;  // That get a slot.
-  };
-  Pool AddPool(v1::PageFormat format, int page_rows, int ratio = 1, int width = 0, int history = 0,
-               bool hadamard = false) const {
-    const int ring =
-        std::bit_ceil<uint64_t>(CeilDiv(tokens / sequences / ratio + history + 1, page_rows));
-    const std::vector<int32_t> pages = Shuffled(in, sequences * ring);
-    Pool pool = {in.AddView(format, page_rows, pages.size(), width, hadamard),
-                 in.Int32s(pages, {sequences, ring})};
-    std::vector<int64_t> slots(tokens, -1);
-    for (int t = 0; t < tokens; ++t) {
-      if ((position[t] + 1) % ratio != 0) continue;
-      const int64_t row = position[t] / ratio;
-      slots[t] = pages[request[t] * ring + row / page_rows % ring] * page_rows + row % page_rows;
-      ++pool.rows;
-    }
-    pool.slots = in.Int64s(slots);
-    return pool;
-  }
-
-  // The fields of an index map over the whole context.
-  std::vector<Setting> Lookup(int page_rows, int ratio, std::vector<Setting> more) const {
-    const int width = kContext / ratio / page_rows;
-    more.insert(more.end(), {{"token_to_request", requests},
-                             {"block_table.table", in.Below(1 << 16, {sequences, width})},
-                             {"view", in.AddGeometry(PAGE_FORMAT_KV584, page_rows, 1 << 16)}});
-    return more;
-  }
-
-  Inputs& in;
-  int64_t tokens;
-  int sequences;
-  std::vector<int64_t> position;
-  std::vector<int32_t> request;
-  v1::Tensor positions;
-  v1::Tensor requests;
-};
 
 Workload One(std::string_view kind, const std::vector<Setting>& settings, int64_t bytes) {
   return {{MakeOp(kind, settings)}, bytes};
@@ -170,6 +97,22 @@ Workload IndexKeyInsert(const Step& s) {
               {"rope_table", s.in.RopeTable()},
               {"positions", s.positions}},
              s.tokens * (256 + 132 + 8 + kAngleBytes));
+}
+
+Workload RmsNorm(const Step& s) {
+  return One("rms_norm",
+             {{"x", s.in.Activation(kBf16, {s.tokens, 1536})},
+              {"weight", s.in.Normal(kBf16, {1536})},
+              {"eps", 1e-6}},
+             s.tokens * 2 * 2 * 1536);
+}
+
+Workload RotateQuery(const Step& s) {
+  return One("rotate_query",
+             {{"q_rope", s.in.Activation(kBf16, {s.tokens, 64, 64})},
+              {"rope_table", s.in.RopeTable()},
+              {"positions", s.positions}},
+             s.tokens * (2 * 64 * 128 + kAngleBytes));
 }
 
 std::vector<Setting> WithGroups(const Step& s, const Step::Pool& out, const Step::Pool& state,
@@ -299,6 +242,8 @@ std::vector<Case> KernelCases() {
           "pack_query/8x512_fp8", [](S s) { return PackQuery(s, 8, false, true); }, true),
       OfStep("pack_query/64x576_bf16", [](S s) { return PackQuery(s, 64, true, false); }),
       OfStep("pack_query/64x576_fp8", [](S s) { return PackQuery(s, 64, true, true); }),
+      OfStep("rms_norm/1536", RmsNorm),
+      OfStep("rotate_query/64", RotateQuery),
       OfStep("index_query/fp8", [](S s) { return IndexQuery(s, PAGE_FORMAT_INDEX_FP8, false); }),
       OfStep(
           "index_query/fp8_split",
