@@ -24,7 +24,7 @@ def _version(distribution: str) -> str | None:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.peers", description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="cases that contain one of these")
-    parser.add_argument("--tokens", nargs="+", type=int, help="only these sizes")
+    parser.add_argument("--tokens", nargs="+", type=int, help="only these sizes, in this order")
     parser.add_argument("--json", type=Path, help="where to write all figures")
     parser.add_argument(
         "--warm", action="store_true", help="first compile the peers' kernels on all cores"
@@ -45,7 +45,8 @@ def main() -> int:
     peers = [peer for peer, version in versions.items() if version]
     versions.update(PyTorch=torch.__version__, Triton=_version("triton"), CUDA=torch.version.cuda)
     wanted = [(name, tokens) for name in options.cases for tokens in CASES[name].tokens]
-    wanted = [row for row in wanted if not options.tokens or row[1] in options.tokens]
+    if options.tokens:
+        wanted = [row for tokens in options.tokens for row in wanted if row[1] == tokens]
 
     others = [report.BASELINE, *peers]
     names = (workers.PLAIN, workers.ROTATING, *others)
