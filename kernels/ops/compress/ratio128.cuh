@@ -72,13 +72,10 @@ struct Compress128Task : Task<Compress> {
     const Token token = TokenToPrefetch(p.groups, t);
     if (!IsPosition(token.position)) return;
     if (EndsGroup(token)) PrefetchForEmit(p, token);
-    if (p.groups.online()) {
-      PrefetchLines(Ape(p.groups.PlaceInGroup(token)), kKvWidth * sizeof(float));
-      if (p.groups.PlaceInGroup(token) > 0) PrefetchSaved(p.groups, token, 1);
-    } else if (EndsGroup(token)) {
-      PrefetchBulk(Ape(Lane() * 4), 4 * kKvWidth * sizeof(float));
-      PrefetchSaved(p.groups, token, kRatio - 1);
-    }
+    // A group's saved rows are too many for one warp, so those that pool them prefetch them.
+    if (!p.groups.online()) return;
+    PrefetchLines(Ape(p.groups.PlaceInGroup(token)), kKvWidth * sizeof(float));
+    if (p.groups.PlaceInGroup(token) > 0) PrefetchSaved(p.groups, token, 1);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
@@ -293,13 +290,13 @@ struct Compress128Task : Task<Compress> {
     const int origin = rank * KvEmitter::kChannels, column = origin + 2 * Lane();
     row = OrNoMember<kKvWidth>(row);
     // A few groups are bound by latency, and many would only queue behind their own prefetches.
-    if (Lane() % kWarpMembers >= 2 * kBatch && p.groups.tokens <= kDecodeTokens) {
+    if (Lane() % kWarpMembers >= kBatch && p.groups.tokens <= kDecodeTokens) {
       const int line = origin + Lane() / kWarpMembers * kWarpLanes;
       Prefetch(row + line);
       Prefetch(row + line + kKvWidth);
       Prefetch(Ape(MemberNumber(warp)) + line);
     }
-    if (warp == 0) PrefetchForEmit(p, token);
+    if (warp == 0 && p.groups.tokens > kFewTokens) PrefetchForEmit(p, token);
     Pooling2 pool = Pooling2::Empty();
 #pragma unroll(kFew ? kWarpMembers / kBatch : 1)
     for (int lane = 0; lane < kWarpMembers; lane += kBatch) {
