@@ -123,7 +123,7 @@ class Device {
 std::unique_ptr<Device> OpenCpuDevice();
 
 // `gpu` is an ordinal such as "0", or a UUID as in DeviceInfo. UNAVAILABLE if there is no driver or
-// no such GPU.
+// no such GPU, and another code if one is there but cannot be used.
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(std::string_view gpu = "0");
 
 // The device that a service described.

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "runtime/cuda/requirements.h"
 #include "runtime/cuda/stream.h"
 #include "runtime/shared_memory.h"
 
@@ -76,7 +77,7 @@ struct PinnedSharedMemory final : Memory {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(const Gpu& gpu, const cudaDeviceProp& properties) : gpu_(gpu) {
+  CudaDevice(const Gpu& gpu, const cudaDeviceProp& properties) : gpu_(gpu), card_(properties) {
     info_.set_kind(v1::DEVICE_KIND_CUDA);
     info_.set_name(properties.name);
     info_.set_gpu_uuid(FormatUuid(properties.uuid));
@@ -218,7 +219,9 @@ class CudaDevice final : public Device {
 
   absl::Status LoadKernels() override {
     gpu_.Use();
-    return CudaStatus(static_cast<cudaError_t>(kernels::LoadCudaKernels()), "loading the kernels");
+    const auto loaded = static_cast<cudaError_t>(kernels::LoadCudaKernels());
+    ABSL_RETURN_IF_ERROR(CheckCard(card_, loaded));
+    return CudaStatus(loaded, "loading the kernels");
   }
 
   absl::Status Check() override {
@@ -236,6 +239,7 @@ class CudaDevice final : public Device {
   }
 
   const Gpu gpu_;
+  const cudaDeviceProp card_;
   v1::DeviceInfo info_;
   std::unique_ptr<Stream> own_stream_;
 };
@@ -243,15 +247,15 @@ class CudaDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(std::string_view gpu) {
-  int count = 0;
-  if (const absl::Status status = CudaStatus(cudaGetDeviceCount(&count), "CUDA"); !status.ok()) {
-    return absl::UnavailableError(absl::StrCat("no usable GPU and driver: ", status.message()));
-  }
+  int count = 0, driver = 0;
+  cudaDriverGetVersion(&driver);
+  ABSL_RETURN_IF_ERROR(CheckDriver(cudaGetDeviceCount(&count), driver));
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     cudaDeviceProp properties;
     ABSL_RETURN_IF_ERROR(
         CudaStatus(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties"));
     if (gpu != absl::StrCat(ordinal) && gpu != FormatUuid(properties.uuid)) continue;
+    ABSL_RETURN_IF_ERROR(CheckCard(properties, cudaSuccess));
     ABSL_ASSIGN_OR_RETURN(const Gpu opened, Gpu::Open(ordinal));
     auto device = std::make_unique<CudaDevice>(opened, properties);
     ABSL_RETURN_IF_ERROR(device->Init());
