@@ -11,16 +11,17 @@ def _unit_impl(ctx):
     lines = ['#include "%s"  // NOLINT(bugprone-suspicious-include)\n' % path for path in paths]
     ctx.actions.write(ctx.outputs.out, "".join(lines))
 
-_unit = rule(
+one_unit = rule(
+    doc = "Writes a source file that includes all its parts.",
     implementation = _unit_impl,
-    attrs = {"out": attr.output(), "parts": attr.label_list(allow_files = [".cc"])},
+    attrs = {"out": attr.output(), "parts": attr.label_list(allow_files = [".cc", ".cu"])},
 )
 
 def _as_one_unit(name, srcs):
     """Returns the sources that compile `srcs` as one unit, its parts, and the headers in `srcs`."""
     parts = [src for src in srcs if src.endswith(".cc")]
     if parts:
-        _unit(name = name + "_unit", parts = parts, out = name + ".unit.cc")
+        one_unit(name = name + "_unit", parts = parts, out = name + ".unit.cc")
     return [name + ".unit.cc"] if parts else [], parts, [src for src in srcs if src not in parts]
 
 def _precompiled(pch, copts, libraries):

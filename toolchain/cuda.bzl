@@ -1,6 +1,7 @@
 """CUDA sources compiled by the SDK's nvcc."""
 
 load("@sdk//:defs.bzl", "FINGERPRINT", "PREFIX", "TRIPLE")
+load(":cc.bzl", "one_unit")
 load(":objects.bzl", "BUILT_ONCE", "built_once_library", "exec_path")
 
 _HOPPER = "-gencode=arch=compute_90,code=sm_90"
@@ -37,12 +38,17 @@ _cuda_objects = rule(
     implementation = _cuda_objects_impl,
     attrs = {
         "deps": attr.label_list(providers = [CcInfo]),
-        "hdrs": attr.label_list(allow_files = [".h", ".cuh"]),
+        "hdrs": attr.label_list(allow_files = [".h", ".cuh", ".cu"]),
         "srcs": attr.label_list(allow_files = [".cu"]),
     },
 )
 
-def cuda_library(name, srcs, hdrs = [], deps = [], **kwargs):
-    """A library of .cu files. Keep Abseil and protobuf out of them: they triple nvcc's time."""
-    _cuda_objects(name = name + "_nvcc", srcs = srcs, hdrs = hdrs, deps = deps, tags = [BUILT_ONCE])
+def cuda_library(name, srcs, apart = [], hdrs = [], deps = [], **kwargs):
+    """A library of .cu files. Keep Abseil and protobuf out of them: they triple nvcc's time.
+
+    `srcs` are compiled as one unit, since nvcc takes ten seconds over the headers of any. Each file
+    of `apart` is a unit of its own.
+    """
+    one_unit(name = name + "_unit", parts = srcs, out = name + ".unit.cu")
+    _cuda_objects(name = name + "_nvcc", srcs = [name + ".unit.cu"] + apart, hdrs = hdrs + srcs, deps = deps, tags = [BUILT_ONCE])
     built_once_library(name, name + "_nvcc", deps + ["@sdk//:cudart"], hdrs = hdrs, **kwargs)

@@ -26,7 +26,7 @@ def _conda_sdk_impl(ctx):
     })
     cuda = "%s/targets/x86_64-linux" % prefix
     constants = {
-        "CLANG_CUDA_FLAGS": ["-x", "cuda", "--cuda-host-only", "--cuda-path=" + cuda, "-nocudalib", "-Wno-unknown-cuda-version", "-isystem%s/toolchain/stubs/curand" % checkout],
+        "CLANG_CUDA_FLAGS": ["-x", "cuda", "--cuda-host-only", "--cuda-path=" + cuda, "-nocudalib", "-Wno-unknown-cuda-version", "-isystem%s/toolchain/stubs/curand" % checkout, "-isystem%s/include/cccl" % cuda],
         "CLANG_FLAGS": [
             "--target=" + _TRIPLE,
             "--sysroot=%s/%s/sysroot" % (prefix, _TRIPLE),

@@ -76,7 +76,7 @@ __global__ void ProduceKernel(const __grid_constant__ Ranges ranges) {
   while (range <= kMaxActivations && i >= ranges.sizes[range]) i -= ranges.sizes[range++];
   if (range > kMaxActivations) return;
   const uint4 value = Read(ranges.data[range] + i);
-  if (range > 0) __stcg(ranges.data[range] + i, value);
+  if (range > 0) ranges.data[range][i] = value;
 }
 
 }  // namespace

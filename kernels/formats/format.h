@@ -53,7 +53,7 @@ struct RowAddress {
 // The base of every format F. It also states kId and kWidths, the values that a row can have, and
 // hides those of the defaults that differ.
 template <typename F>
-struct Format {
+struct Format {  // NOLINT(bugprone-crtp-constructor-accessibility): it has only static members.
   static constexpr int kAll = 1 << 16;
 
   using Element = E4m3;

@@ -67,7 +67,7 @@ class Batch:
         )
 
     def _may_have_padding(self) -> bool:
-        shape = getattr(self.values.get("positions"), "shape", ())
+        shape: Sequence[int] = getattr(self.values.get("positions"), "shape", ())
         longer = self._counted and len(shape) == 1 and shape[0] > sum(self.tokens)
         return longer or "token_count" in self.values
 
