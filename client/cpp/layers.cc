@@ -169,11 +169,11 @@ absl::StatusOr<const v1::Layer*> Layers::Find(uint32_t layer) const {
                                             layers.rbegin()->index(), " with sparse attention"));
 }
 
-Batch Layers::BatchOf(const v1::Step& step, uint32_t decode_requests) const {
+Batch Layers::BatchOf(const v1::Step& step, std::optional<uint32_t> decode_requests) const {
   Batch batch = {.starts = {step.starts().begin(), step.starts().end()},
                  .tokens = {step.tokens().begin(), step.tokens().end()},
-                 .decode_requests = decode_requests,
-                 .step = step.step()};
+                 .decode_requests = decode_requests.value_or(step.decode_sequences()),
+                 .step = step.ticket()};
   for (auto [name, tensor] : step.tensors()) {
     tensor.set_region(cache_.region().id());
     batch.values.emplace(name, std::move(tensor));

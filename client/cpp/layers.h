@@ -3,6 +3,7 @@
 #define ATTNPREP_CLIENT_CPP_LAYERS_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -24,7 +25,7 @@ struct Batch {
   std::vector<uint32_t> starts;
   std::vector<uint32_t> tokens;
   uint32_t decode_requests = 0;
-  uint64_t step = 0;  // Of a managed cache. With 0, Begin takes whichever is next.
+  uint64_t step = 0;  // A managed step's ticket. With 0, Begin takes whichever is next.
 };
 
 // Neighbouring prefill requests whose KV is gathered together.
@@ -52,7 +53,7 @@ class Layers {
   absl::StatusOr<const v1::Layer*> Find(uint32_t layer) const;
 
   // The batch of a managed cache's step.
-  Batch BatchOf(const v1::Step& step, uint32_t decode_requests) const;
+  Batch BatchOf(const v1::Step& step, std::optional<uint32_t> decode_requests = {}) const;
 
   // Begins a managed cache's step, and computes the index maps that all layers share.
   absl::StatusOr<OpList> Begin(const Batch& batch, const Values& given = {}) const;

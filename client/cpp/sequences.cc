@@ -119,7 +119,8 @@ absl::Status Sequences::DeclareWeights(std::string_view id, bool keep_sequences)
 }
 
 absl::StatusOr<v1::Step> Sequences::Append(absl::Span<const Tokens> batch, uint32_t pad_tokens,
-                                           uint32_t pad_sequences) {
+                                           uint32_t pad_sequences,
+                                           std::optional<uint32_t> decode_sequences) {
   if (next_step_ == 0) {
     ABSL_ASSIGN_OR_RETURN(const v1::CacheStatus status, Status());
     next_step_ = status.next_step();
@@ -133,9 +134,18 @@ absl::StatusOr<v1::Step> Sequences::Append(absl::Span<const Tokens> batch, uint3
   }
   request.set_pad_tokens(pad_tokens);
   request.set_pad_sequences(pad_sequences);
+  if (decode_sequences) request.set_decode_sequences(*decode_sequences);
   ABSL_ASSIGN_OR_RETURN(auto response, Call(&Stub::Append, std::move(request)));
   ++next_step_;
   return std::move(*response.mutable_step());
+}
+
+absl::Status Sequences::Cancel(const v1::Step& step) {
+  v1::CancelRequest request;
+  request.set_ticket(step.ticket());
+  ABSL_ASSIGN_OR_RETURN(const auto response, Call(&Stub::Cancel, std::move(request)));
+  next_step_ = response.next_step();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::CommitResponse> Sequences::Commit(uint64_t step,

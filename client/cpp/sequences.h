@@ -20,7 +20,8 @@ namespace attnprep {
 class Client;
 
 // Each method is the RPC of its name, and fills in the cache. It needs no device and no Client,
-// except to name memory. Thread-safe, but for Append and Recover, which keep the steps' count.
+// except to name memory. Thread-safe, but for Append, Cancel and Recover, which keep the steps'
+// count.
 class Sequences {
  public:
   // A sequence's part of a step.
@@ -50,7 +51,9 @@ class Sequences {
 
   // If the reply is lost, repeat the call before any other Append.
   absl::StatusOr<v1::Step> Append(absl::Span<const Tokens> batch, uint32_t pad_tokens = 0,
-                                  uint32_t pad_sequences = 0);
+                                  uint32_t pad_sequences = 0,
+                                  std::optional<uint32_t> decode_sequences = {});
+  absl::Status Cancel(const v1::Step& step);
   absl::StatusOr<v1::CommitResponse> Commit(uint64_t step, absl::Span<const uint32_t> accepted = {},
                                             uint32_t timeout_ms = 0) const;
   absl::StatusOr<v1::RecoverResponse> Recover();

@@ -48,7 +48,8 @@ struct StepProgress {
 
 // A slot holds this header, then its requests, entries and copies, end to end.
 struct StepHeader {
-  uint64_t step;
+  uint64_t step;    // 0 for none.
+  uint64_t ticket;  // Tells it from cancelled steps of its number.
   uint32_t sequences;
   uint32_t tokens;
   uint32_t padded_sequences;

@@ -83,6 +83,13 @@ class SequenceHandlers final : public v1::SequenceService::Service {
                      });
   }
 
+  grpc::Status Cancel(ServerContext* context, const v1::CancelRequest* request,
+                      v1::CancelResponse* response) override {
+    return OnManaged("Cancel", *context, request->cache(), [&](const Opened& opened) {
+      return opened.managed()->Cancel(request->ticket(), *response);
+    });
+  }
+
   grpc::Status Commit(ServerContext* context, const v1::CommitRequest* request,
                       v1::CommitResponse* response) override {
     return OnManaged(

@@ -155,6 +155,8 @@ absl::StatusOr<std::string> ManagedCache::Objection(kernels::StepOutcome outcome
 
 void ManagedCache::Describe(const SequenceTable::StepDescriptor& descriptor, v1::Step& step) const {
   step.set_step(descriptor.header.step);
+  step.set_ticket(descriptor.header.ticket);
+  step.set_decode_sequences(descriptor.decode_sequences);
   for (const kernels::StepRequest& request : descriptor.requests) {
     step.add_starts(request.start);
     step.add_tokens(request.tokens);
@@ -196,8 +198,26 @@ absl::Status ManagedCache::Append(const v1::AppendRequest& request, v1::Step& st
   AppendBytes<kernels::PageCopy>(descriptor->copies, slot_);
   CHECK_LE(slot_.size(), layout_.slot_bytes);
   Describe(*descriptor, step);
-  return Write(layout_.ring + request.step() % kernels::kStepSlots * layout_.slot_bytes,
-               slot_.data(), slot_.size());
+  return Write(SlotOffset(request.step()), slot_.data(), slot_.size());
+}
+
+absl::Status ManagedCache::Cancel(uint64_t ticket, v1::CancelResponse& response) {
+  const absl::MutexLock lock(mutex_);
+  ABSL_ASSIGN_OR_RETURN(const SequenceTable::StepDescriptor* descriptor,
+                        table_.CheckCancel(ticket));
+  if (descriptor != nullptr) {
+    const uint64_t step = descriptor->header.step, none = 0;
+    kernels::StepProgress progress;
+    ABSL_RETURN_IF_ERROR(Read(steps_offset_, &progress, sizeof(progress)));
+    if (progress.ended + (progress.engine != 0 ? 1 : 0) >= step) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "the engine has begun step ", step, "; commit it with no token accepted instead"));
+    }
+    ABSL_RETURN_IF_ERROR(Write(SlotOffset(step), &none, sizeof(none)));
+    table_.CancelLast();
+  }
+  response.set_next_step(table_.last_step() + 1);
+  return absl::OkStatus();
 }
 
 absl::Status ManagedCache::Commit(const v1::CommitRequest& request, CallerCheck check,

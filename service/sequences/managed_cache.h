@@ -46,6 +46,7 @@ class ManagedCache {
 
   // These do what their RPCs say.
   absl::Status Append(const v1::AppendRequest& request, v1::Step& step);
+  absl::Status Cancel(uint64_t ticket, v1::CancelResponse& response);
   absl::Status Commit(const v1::CommitRequest& request, CallerCheck check,
                       v1::CommitResponse& response);
   absl::Status Recover(const Scheduler& scheduler, CallerCheck check,
@@ -53,6 +54,9 @@ class ManagedCache {
 
  private:
   ManagedCache(const Cache& cache, runtime::Stream& stream, StepCounters counters);
+  uint64_t SlotOffset(uint64_t step) const {
+    return layout_.ring + step % kernels::kStepSlots * layout_.slot_bytes;
+  }
   absl::Status Write(uint64_t offset, const void* data, size_t bytes);
   absl::Status Read(uint64_t offset, void* data, size_t bytes);
   // Sets the member at `offset` of each view's kernels::ViewRecord to 0.

@@ -53,6 +53,11 @@ class PagePool {
   void Unref(int32_t page, uint64_t last_step) {
     if (--references_[page] == 0) free_.push_back({page, last_step});
   }
+  // The steps after `last_step` will never run.
+  void Unschedule(uint64_t last_step) {
+    for (auto it = free_.rbegin(); it != free_.rend() && it->last_step > last_step; ++it)
+      it->last_step = last_step;
+  }
 
  private:
   struct Free {

@@ -14,6 +14,9 @@ using kernels::kContextPool;
 using kernels::PageEntry;
 using kernels::StepRequest;
 
+// A ticket is a step's number, plus this for each step of that number that was cancelled.
+constexpr uint64_t kAttempt = uint64_t{1} << 40;
+
 absl::Status CheckCount(std::string_view field, int count, int sequences) {
   if (count == sequences) return absl::OkStatus();
   return absl::InvalidArgumentError(
@@ -38,6 +41,11 @@ absl::Status SequenceTable::CheckBatch(const v1::AppendRequest& request) const {
   if (!request.checkpoints().empty()) {
     ABSL_RETURN_IF_ERROR(
         CheckCount("checkpoints", request.checkpoints_size(), request.sequences_size()));
+  }
+  if (std::cmp_greater(request.decode_sequences(), request.sequences_size())) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("decode_sequences is ", request.decode_sequences(), ", but the step has ",
+                     request.sequences_size()));
   }
   const uint32_t sequences = std::max<uint32_t>(request.sequences_size(), request.pad_sequences());
   if (sequences > spec_.max_step_sequences()) {
@@ -106,7 +114,9 @@ void SequenceTable::AddMember(const Sequence& sequence, uint32_t tokens, uint32_
   step.members.push_back({.id = sequence.id,
                           .epoch = sequence.epoch,
                           .first_held = static_cast<uint32_t>(entries.size()),
-                          .checkpoint = checkpoint});
+                          .checkpoint = checkpoint,
+                          .earlier_slot = sequence.head_slot,
+                          .earlier_member = sequence.head_member});
 
   const uint32_t start = sequence.scheduled;
   const uint32_t end = start + tokens;
@@ -181,6 +191,15 @@ void SequenceTable::TakePages(Step& step) {
   descriptor.header.copies = descriptor.copies.size();
 }
 
+uint32_t SequenceTable::DecodeSequences(const v1::AppendRequest& request,
+                                        const StepDescriptor& step) const {
+  if (request.has_decode_sequences()) return request.decode_sequences();
+  const auto decodes = [&](const StepRequest& r) {
+    return r.tokens == 1 || (r.start > 0 && r.tokens <= spec_.max_draft_tokens());
+  };
+  return std::ranges::find_if_not(step.requests, decodes) - step.requests.begin();
+}
+
 absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::AppendAgain(
     const v1::AppendRequest& request) {
   const Step& step = Slot(request.step());
@@ -188,7 +207,8 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::AppendAgain(
   bool same = request.step() > last_committed_ && request.step() <= last_step_ &&
               std::cmp_equal(request.sequences_size(), header.sequences) &&
               std::max(request.pad_tokens(), header.tokens) == header.padded_tokens &&
-              std::max(request.pad_sequences(), header.sequences) == header.padded_sequences;
+              std::max(request.pad_sequences(), header.sequences) == header.padded_sequences &&
+              DecodeSequences(request, step.descriptor) == step.descriptor.decode_sequences;
   for (int i = 0; same && i < request.sequences_size(); ++i) {
     same = request.sequences(i) == step.members[i].id &&
            request.tokens(i) == step.descriptor.requests[i].tokens &&
@@ -211,8 +231,11 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::Append(
 
   ++appends_;
   StepDescriptor& descriptor = draft_.descriptor;
-  descriptor.header = {.step = request.step(),
-                       .sequences = static_cast<uint32_t>(request.sequences_size())};
+  const uint64_t cancelled = Slot(request.step()).descriptor.header.ticket;
+  descriptor.header = {
+      .step = request.step(),
+      .ticket = cancelled % kAttempt == request.step() ? cancelled + kAttempt : request.step(),
+      .sequences = static_cast<uint32_t>(request.sequences_size())};
   descriptor.requests.clear();
   descriptor.entries.clear();
   descriptor.copies.clear();
@@ -227,6 +250,7 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::Append(
   descriptor.header.padded_sequences =
       std::max(descriptor.header.sequences, request.pad_sequences());
   descriptor.header.padded_tokens = std::max(descriptor.header.tokens, request.pad_tokens());
+  descriptor.decode_sequences = DecodeSequences(request, descriptor);
 
   ABSL_RETURN_IF_ERROR(CheckStepPages(descriptor));
 
@@ -234,6 +258,40 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::Append(
   Step& step = Slot(++last_step_);
   std::swap(step, draft_);
   return &step.descriptor;
+}
+
+absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::CheckCancel(
+    uint64_t ticket) const {
+  const uint64_t number = ticket % kAttempt;
+  const StepDescriptor& step = steps_[number % kernels::kStepSlots].descriptor;
+  const kernels::StepHeader& header = step.header;
+  if (number != 0 && header.ticket % kAttempt == number && ticket <= header.ticket) {
+    if (ticket < header.ticket || header.step == 0) return nullptr;
+    if (number == last_step_ && HasUncommittedSteps()) return &step;
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      "ticket is that of step ", number, ", but ",
+      HasUncommittedSteps() ? absl::StrCat("only the last step, ", last_step_, ", can be cancelled")
+                            : "no step is uncommitted"));
+}
+
+void SequenceTable::CancelLast() {
+  Step& step = Slot(last_step_--);
+  for (PagePool& pool : pools_) pool.Unschedule(last_step_);
+  for (uint32_t i = 0; i < step.members.size(); ++i) {
+    for (const PageEntry& entry : HeldBy(step, i)) Unref(entry);
+    const Member& member = step.members[i];
+    Sequence* sequence = Lookup(member.id);
+    if (sequence == nullptr) continue;
+    sequence->synced = 0;  // The step would have filled the device's page table.
+    if (sequence->epoch != member.epoch) continue;
+    sequence->scheduled = step.descriptor.requests[i].start;
+    sequence->head_slot = member.earlier_slot;
+    sequence->head_member = member.earlier_member;
+    if (sequence->token_ids.size() > sequence->scheduled)
+      sequence->token_ids.resize(sequence->scheduled);
+  }
+  step.descriptor.header.step = 0;
 }
 
 absl::StatusOr<bool> SequenceTable::CheckCommit(const v1::CommitRequest& request) const {

@@ -33,6 +33,7 @@ class SequenceTable {
     std::vector<kernels::StepRequest> requests;
     std::vector<kernels::PageEntry> entries;
     std::vector<kernels::PageCopy> copies;
+    uint32_t decode_sequences = 0;  // Only the host needs it.
   };
 
   // A page of which a sequence needs the tokens [first, end), counted from the page's start.
@@ -68,6 +69,10 @@ class SequenceTable {
 
   // The descriptor stays valid until the next call.
   absl::StatusOr<const StepDescriptor*> Append(const v1::AppendRequest& request);
+  // The step that CancelLast would undo, if it has this ticket; null if that is cancelled already.
+  absl::StatusOr<const StepDescriptor*> CheckCancel(uint64_t ticket) const;
+  // The last step is uncommitted, and no engine will run it.
+  void CancelLast();
   // Whether Commit would take the request, if the step is yet to be committed; false if it has
   // been.
   absl::StatusOr<bool> CheckCommit(const v1::CommitRequest& request) const;
@@ -140,6 +145,8 @@ class SequenceTable {
     uint64_t epoch;
     uint32_t first_held;
     uint32_t checkpoint;
+    uint32_t earlier_slot;  // The sequence's head before this step.
+    uint32_t earlier_member;
   };
   struct Step {
     StepDescriptor descriptor;
@@ -182,6 +189,7 @@ class SequenceTable {
   Step& Slot(uint64_t step) { return steps_[step % kernels::kStepSlots]; }
   static std::span<const kernels::PageEntry> HeldBy(const Step& step, uint32_t member);
   absl::StatusOr<const StepDescriptor*> AppendAgain(const v1::AppendRequest& request);
+  uint32_t DecodeSequences(const v1::AppendRequest& request, const StepDescriptor& step) const;
   absl::Status CheckBatch(const v1::AppendRequest& request) const;
   absl::Status CheckMember(const v1::AppendRequest& request, int i, const Sequence* sequence) const;
   void AddMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint, Step& step);

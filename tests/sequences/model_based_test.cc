@@ -54,7 +54,8 @@ class Driver {
     const uint32_t dice = Below(100);
     if (expected_.empty() || dice < 3) return Create();
     if (dice < 33) return Append();
-    if (dice < 66) return Commit();
+    if (dice < 60) return Commit();
+    if (dice < 66) return Cancel();
     if (dice < 71) return RunNext();
     if (dice < 72) return Crash();
     auto& [id, expected] = *std::next(expected_.begin(), Below(expected_.size()));
@@ -131,6 +132,18 @@ class Driver {
       expected_[tokens.sequence].scheduled += tokens.count;
     }
     pending_.push_back(std::move(next));
+  }
+
+  void Cancel() {
+    if (pending_.empty() || pending_.back().ran) return;
+    const Pending& last = pending_.back();
+    ASSERT_OK(sequences_.Cancel(last.step));
+    for (size_t b = 0; b < last.batch.size(); ++b) {
+      const auto found = expected_.find(last.batch[b].sequence);
+      if (found != expected_.end() && found->second.epoch == last.epochs[b])
+        found->second.scheduled -= last.batch[b].count;
+    }
+    pending_.pop_back();
   }
 
   void RunNext() {

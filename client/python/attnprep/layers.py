@@ -31,7 +31,7 @@ class Batch:
         starts: The position of each request's first new token.
         tokens: How many each has. What follows them is padding. Default: only slots of -1 are.
         decode_requests: How many of the first requests decode. Default: those with one token.
-        step: A managed cache's step. With 0, `begin` takes whichever is next.
+        step: The ticket of a managed cache's step. With 0, `begin` takes whichever is next.
     """
 
     def __init__(
@@ -158,7 +158,8 @@ class Layers:
         values: dict[str, Any] = {name: self.cache.tensor(t) for name, t in step.tensors.items()}
         for name, table in step.tables.items():
             values[name] = BlockTable(self.cache.tensor(table.table), table.page_rows, table.wraps)
-        return Batch(values, step.starts, step.tokens, decode_requests, step.step)
+        decoding = step.decode_sequences if decode_requests is None else decode_requests
+        return Batch(values, step.starts, step.tokens, decoding, step.ticket)
 
     def begin(self, batch: Batch, /, **given: Any) -> OpList:
         """Begins a managed cache's step, and computes the index maps that all layers share."""

@@ -125,6 +125,7 @@ class _Sequences:
         checkpoints: Iterable[int] = (),
         pad_tokens: int = 0,
         pad_sequences: int = 0,
+        decode_sequences: int | None = None,
     ) -> _Exchange[pb.Step]:
         """Schedules the next step, and takes its pages.
 
@@ -142,9 +143,16 @@ class _Sequences:
             checkpoints=checkpoints,
             pad_tokens=pad_tokens,
             pad_sequences=pad_sequences,
+            decode_sequences=decode_sequences,
         )
         self._next_step = response.step.step + 1
         return response.step
+
+    @_exchange
+    def cancel(self, step: pb.Step) -> _Exchange[None]:
+        """Undoes the last `append`, whose step the engine must not have been given."""
+        response: pb.CancelResponse = yield pb.CancelRequest(cache=self.cache, ticket=step.ticket)
+        self._next_step = response.next_step
 
     @_exchange
     def commit(

@@ -19,7 +19,7 @@ struct BeginStep : StepBuffers {
     const PageCopy* copies;
   };
 
-  uint64_t meant;  // The step that the engine means, or 0.
+  uint64_t meant;  // The ticket of the step that the engine means, or 0.
 
   ATTNPREP_HD int32_t* Table(uint32_t pool, uint32_t b) const {
     return At<int32_t>(layout.tables[pool]) + uint64_t{b} * shape.pool[pool].table_width;
@@ -48,7 +48,7 @@ struct BeginStep : StepBuffers {
   ATTNPREP_HD Claim ClaimOf(const Slot& slot, const Context& context) const {
     if (slot.header.step == 0) return Claim::kNoStep;
     if (meant != 0 && !context.replayed)
-      return meant == slot.header.step ? Claim::kGranted : Claim::kRefused;
+      return meant == slot.header.ticket ? Claim::kGranted : Claim::kRefused;
     const StepProgress& p = progress();
     if (engine == p.old_engine && p.replaced) return Claim::kRefused;
     return p.engine == 0 || p.engine == engine ? Claim::kGranted : Claim::kContested;
