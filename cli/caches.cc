@@ -1,10 +1,8 @@
-#include <chrono>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/table.h"
 #include "cli/target.h"
@@ -13,21 +11,6 @@ namespace attnprep::cli {
 namespace {
 
 using CacheStub = v1::AttnPrepService::Stub;
-
-// These calls need no connection, and so no device.
-template <typename Request, typename Response>
-absl::StatusOr<Response> AskService(grpc::Status (CacheStub::*method)(grpc::ClientContext*,
-                                                                      const Request&, Response*),
-                                    const Request& request) {
-  const std::string address = ServiceAddress();
-  CacheStub stub(OpenChannel({.address = address}));
-  grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + std::chrono::minutes(1));
-  Response response;
-  ABSL_RETURN_IF_ERROR(
-      Prefixed(address + ": ", FromGrpc((stub.*method)(&context, request, &response))));
-  return response;
-}
 
 }  // namespace
 

@@ -14,6 +14,7 @@ using Arguments = std::span<const std::string>;
 
 absl::Status Serve(Arguments arguments);
 absl::Status Ready(Arguments arguments);
+absl::Status Drain(Arguments arguments);
 absl::Status Doctor(Arguments arguments);
 absl::Status Demo(Arguments arguments);
 absl::Status Replay(Arguments arguments);

@@ -9,9 +9,11 @@
 #include "absl/flags/reflection.h"
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
+#include "absl/log/log.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
+#include "base/version.h"
 #include "cli/commands.h"
 
 namespace attnprep::cli {
@@ -29,6 +31,8 @@ struct Command {
 constexpr Command kCommands[] = {
     {"serve", "", "Run the service.", Serve, "address"},
     {"ready", "", "Succeed if the service takes new work.", Ready, "address"},
+    {"drain", "", "Have the service take no new work, wait for the rest, and show what is left.",
+     Drain, "address drain_timeout json"},
     {"doctor", "", "Try a round trip to the service, and say how to cure what fails.", Doctor,
      "address"},
     {"demo", "", "Run a prefill and some decode steps, and check the results.", Demo,
@@ -49,7 +53,9 @@ void PrintUsage(FILE* out) {
   for (const Command& command : kCommands) {
     absl::FPrintF(out, "  %-9s %s\n", command.name, command.summary);
   }
-  absl::FPrintF(out, "\n`attnprep COMMAND --help` lists a command's flags.\n");
+  absl::FPrintF(out,
+                "\n`attnprep COMMAND --help` lists a command's flags, and `attnprep --version` "
+                "gives the release.\n");
 }
 
 void PrintHelp(const Command& command) {
@@ -81,6 +87,10 @@ int Main(int argc, char** argv) {
     PrintUsage(stdout);
     return 0;
   }
+  if (name == "--version") {
+    absl::PrintF("attnprep %s\n", ATTNPREP_VERSION);
+    return 0;
+  }
   const Command* command = std::ranges::find(kCommands, name, &Command::name);
   if (command == std::end(kCommands)) {
     if (argc > 1) absl::FPrintF(stderr, "attnprep: %s is not a command\n", Quoted(name));
@@ -101,8 +111,13 @@ int Main(int argc, char** argv) {
           ? absl::InvalidArgumentError("it takes only flags, but got " + Quoted(arguments[0]))
           : command->run(arguments);
   if (status.ok()) return 0;
-  absl::FPrintF(stderr, "attnprep %s: %s: %s\n", name, absl::StatusCodeToString(status.code()),
-                status.message());
+  const std::string failure = absl::StrFormat(
+      "attnprep %s: %s: %s", name, absl::StatusCodeToString(status.code()), status.message());
+  if (absl::StderrThreshold() == absl::LogSeverityAtLeast::kInfinity) {
+    LOG(ERROR) << failure;  // The log has taken another format.
+  } else {
+    absl::FPrintF(stderr, "%s\n", failure);
+  }
   return 1;
 }
 

@@ -10,8 +10,10 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/target.h"
+#include "service/log.h"
 #include "service/options.h"
 #include "service/server/server.h"
 
@@ -23,6 +25,9 @@
   X(tls_key, "A PEM file with that certificate's key.")                                            \
   X(tls_client_ca, "A PEM file with the authorities that sign clients' certificates.")             \
   X(insecure_tcp, "Let anyone who reaches --tcp_address read and change every cache.")             \
+  X(tcp_keepalive,                                                                                 \
+    "A TCP peer is pinged after this much silence, and dropped after as much again.")              \
+  X(slow_call, "Calls that take this long are logged, as are those that fail.")                    \
   X(metrics_address, "HOST:PORT to serve /metrics on, or empty for none.")                         \
   X(device, "cuda, cpu, or auto to take the GPU if there is one.")                                 \
   X(gpu, "Which GPU: an ordinal, or a UUID as nvidia-smi prints it.")                              \
@@ -51,7 +56,8 @@
 ATTNPREP_OPTIONS(ATTNPREP_DEFINE_FLAG)
 
 ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
-          "How long the steps and calls in flight may take after SIGTERM.");
+          "How long the steps and calls in flight may take after SIGTERM, or in `drain`.");
+ABSL_FLAG(std::string, log_format, "text", "text, or json for one object a line.");
 ABSL_FLAG(bool, quiet, false, "Log only warnings and errors.");
 ABSL_FLAG(bool, until_stdin_closes, false,
           "Stop when standard input is closed, so that a service ends with the process that "
@@ -105,7 +111,13 @@ absl::Status Serve(Arguments) {
   const StopRequests requests;
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // A snapshot that passes a limit on files then fails cleanly.
+  const std::string format = absl::GetFlag(FLAGS_log_format);
+  if (format != "text" && format != "json") {
+    return absl::InvalidArgumentError("--log_format is " + Quoted(format) +
+                                      ", but must be text or json");
+  }
   if (absl::GetFlag(FLAGS_quiet)) absl::SetStderrThreshold(absl::LogSeverityAtLeast::kWarning);
+  if (format == "json") service::LogAsJson(absl::StderrThreshold());
 
   const auto server = service::Server::Start(
       OptionsFromFlags(),
@@ -113,7 +125,10 @@ absl::Status Serve(Arguments) {
        .stop_wanted = [&](absl::Duration wait) { return requests.Wait(wait) != kNone; }});
   if (absl::IsCancelled(server.status())) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(server.status());
-  absl::PrintF("%s\n", (*server)->Describe());
+  // A parent reads this line. Otherwise it ends up in the log.
+  const bool as_json = format == "json" && !absl::GetFlag(FLAGS_until_stdin_closes);
+  const std::string ready = (*server)->Describe();
+  absl::PrintF("%s\n", as_json ? service::JsonLogLine(ready) : ready);
   std::fflush(stdout);
   const bool signalled = requests.Wait(absl::InfiniteDuration()) == kSignal;
   LOG(INFO) << "Stopping";

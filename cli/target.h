@@ -8,6 +8,7 @@
 
 #include "absl/flags/declare.h"
 #include "absl/status/statusor.h"
+#include "base/text.h"
 #include "client/cpp/client.h"
 #include "client/cpp/local_service.h"
 
@@ -19,6 +20,21 @@ namespace attnprep::cli {
 std::string DefaultAddress();
 // --address, or else $ATTNPREP_ADDRESS, or else that.
 std::string ServiceAddress();
+
+// Makes a call to that address which needs no connection, and so no device.
+template <typename Stub, typename Request, typename Response>
+absl::StatusOr<Response> AskService(grpc::Status (Stub::*method)(grpc::ClientContext*,
+                                                                 const Request&, Response*),
+                                    const Request& request) {
+  const std::string address = ServiceAddress();
+  Stub stub(OpenChannel({.address = address}));
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + absl::Minutes(1)));
+  Response response;
+  const absl::Status status = FromGrpc((stub.*method)(&context, request, &response));
+  if (!status.ok()) return Prefixed(address + ": ", status);
+  return response;
+}
 
 // Needs no connection and no device.
 absl::StatusOr<v1::ServerInfo> AskServerInfo(const std::string& address);

@@ -26,7 +26,7 @@ spec:
     - {name: gpu, resourceClaimTemplateName: one-gpu}
   initContainers:
     - name: attnprep
-      image: registry.example/attnprep:0.1.0
+      image: registry.example/attnprep:mine
       restartPolicy: Always
       args:
         - serve

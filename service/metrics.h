@@ -19,7 +19,7 @@
 
 namespace attnprep::service {
 
-// What /metrics shows. No label ever holds text that a client chose. Thread-safe.
+// What /metrics shows. Clients cannot make it grow without bound. Thread-safe.
 class Metrics final : public prometheus::Collectable {
  public:
   Metrics();
@@ -35,6 +35,14 @@ class Metrics final : public prometheus::Collectable {
   // `refresh` sets gauges before each scrape, one scrape at a time.
   void OnScrape(std::function<void()> refresh);
 
+  // For gauges whose labels come and go, such as a cache's name: `series` replace all earlier ones.
+  // Call it only from a `refresh`.
+  void SetGauges(std::string_view name, const std::string& help,
+                 const std::vector<std::pair<prometheus::Labels, double>>& series);
+
+  // An engine's step that has ended, in whichever way it ran.
+  void CountStep(uint64_t step_tokens, absl::Duration time);
+
   // `method` is a string literal.
   void CountRpc(std::string_view method, absl::StatusCode code, absl::Duration time);
 
@@ -49,6 +57,8 @@ class Metrics final : public prometheus::Collectable {
   prometheus::Registry registry_;
   mutable absl::Mutex scrape_mutex_;
   std::vector<std::function<void()>> refreshers_ ABSL_GUARDED_BY(scrape_mutex_);
+  absl::flat_hash_map<std::string, std::vector<prometheus::Gauge*>> replaceable_;
+  absl::flat_hash_map<absl::StatusCode, prometheus::Counter*> rpc_failures_;  // Constant.
   absl::Mutex rpc_mutex_;
   absl::flat_hash_map<std::pair<std::string_view, absl::StatusCode>, Rpc> rpcs_
       ABSL_GUARDED_BY(rpc_mutex_);
@@ -61,6 +71,8 @@ class Metrics final : public prometheus::Collectable {
   prometheus::Counter& failed_plans;
   prometheus::Histogram& queue_seconds;
   prometheus::Histogram& device_seconds;
+  prometheus::Histogram& plan_step_seconds;
+  prometheus::Histogram& step_seconds;
 };
 
 }  // namespace attnprep::service

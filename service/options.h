@@ -17,6 +17,8 @@ struct Options {
   std::string tls_key;
   std::string tls_client_ca;
   bool insecure_tcp = false;
+  absl::Duration tcp_keepalive = absl::Seconds(10);
+  absl::Duration slow_call = absl::Seconds(1);
   std::string metrics_address = "127.0.0.1:9464";
   std::string device = "auto";
   std::string gpu = "0";

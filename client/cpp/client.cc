@@ -7,8 +7,12 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "base/text.h"
+#include "base/version.h"
+#include "client/cpp/request_id.h"
 #include "grpcpp/grpcpp.h"
 #include "runtime/shared_memory.h"
 #include "runtime/words.h"
@@ -28,9 +32,23 @@ void Merge(const v1::Fence& fence, google::protobuf::RepeatedPtrField<v1::Fence>
   }
 }
 
+// A version's first two numbers.
+std::pair<int, int> ReleaseOf(std::string_view version) {
+  const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(version, '.');
+  std::pair<int, int> release;
+  const bool parsed = absl::SimpleAtoi(parts.first, &release.first) &&
+                      absl::SimpleAtoi(parts.second, &release.second);
+  return parsed ? release : std::pair(0, 0);
+}
+
 }  // namespace
 
 absl::Status FromGrpc(const grpc::Status& status) {
+  // gRPC's own answer to an RPC that it does not know.
+  if (status.error_code() == grpc::StatusCode::UNIMPLEMENTED && status.error_message().empty()) {
+    return absl::UnimplementedError(
+        "the service is of an older release that lacks this call; upgrade the service");
+  }
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
@@ -46,6 +64,16 @@ std::shared_ptr<grpc::Channel> OpenChannel(const ClientOptions& options) {
   arguments.SetMaxReceiveMessageSize(-1);
   // A socket of its own, so that a new client is not held up by an old one's reconnect backoff.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // gRPC's own wait between attempts grows to two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  // The kernel reports a local service's death, and a connection must outlast a mere pause.
+  if (!options.address.starts_with("unix:")) {
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
+    arguments.SetInt("grpc.http2.ping_timeout_ms", 10'000);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  }
   // These cost time on every call.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
@@ -58,7 +86,13 @@ absl::Status Client::Open() {
 
   // The stream can have no deadline, so a call that can goes first.
   v1::GetServerInfoRequest ping;
-  ABSL_RETURN_IF_ERROR(Call(*stub_, &Stub::GetServerInfo, ping).status());
+  ABSL_ASSIGN_OR_RETURN(const auto answer, Call(*stub_, &Stub::GetServerInfo, ping));
+  // It would ignore the fields that it does not know.
+  if (ReleaseOf(answer.info().version()) < ReleaseOf(ATTNPREP_VERSION)) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("the service is %s and this client %s; upgrade the service",
+                        answer.info().version(), ATTNPREP_VERSION));
+  }
   v1::ConnectRequest request;
   request.set_client_name(options_.name);
   request.set_stall_timeout_ms(
@@ -112,7 +146,8 @@ absl::Status Client::status() const {
   return absl::AbortedError("the service has aborted this connection");
 }
 
-void Client::SetDeadline(grpc::ClientContext& context) const {
+void Client::SetUp(grpc::ClientContext& context) const {
+  RequestId::AddTo(context);
   if (options_.rpc_timeout == absl::InfiniteDuration()) return;
   context.set_deadline(absl::ToChronoTime(absl::Now() + options_.rpc_timeout));
 }

@@ -102,7 +102,7 @@ class Client : public std::enable_shared_from_this<Client> {
                                 Request& request) const {
     if constexpr (requires { request.set_connection(0); }) request.set_connection(connection());
     grpc::ClientContext context;
-    SetDeadline(context);
+    SetUp(context);
     Response response;
     const grpc::Status status = (stub.*method)(&context, request, &response);
     if (status.ok()) return response;
@@ -118,7 +118,7 @@ class Client : public std::enable_shared_from_this<Client> {
   explicit Client(ClientOptions options) : options_(std::move(options)) {}
   absl::Status Open();
   void Watch();
-  void SetDeadline(grpc::ClientContext& context) const;
+  void SetUp(grpc::ClientContext& context) const;
   absl::Status Explain(const grpc::Status& status) const;
   absl::StatusOr<Region> Map(const v1::Region& region);
   absl::StatusOr<Cache> Map(v1::Cache cache);

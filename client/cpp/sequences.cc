@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "base/text.h"
 #include "client/cpp/client.h"
+#include "client/cpp/request_id.h"
 
 namespace attnprep {
 namespace {
@@ -36,6 +37,7 @@ absl::StatusOr<Response> Sequences::Call(grpc::Status (Stub::*method)(grpc::Clie
                                          Request request) const {
   if constexpr (requires { request.cache(); }) request.set_cache(cache_);
   grpc::ClientContext context;
+  RequestId::AddTo(context);
   context.set_deadline(absl::ToChronoTime(absl::Now() + rpc_timeout_));
   Response response;
   ABSL_RETURN_IF_ERROR(FromGrpc(((*stub_).*method)(&context, request, &response)));
@@ -175,6 +177,7 @@ absl::Status Sequences::Export(v1::ExportSource source, std::ostream& out) const
   source.set_cache(cache_);
   *request.mutable_source() = std::move(source);
   grpc::ClientContext context;
+  RequestId::AddTo(context);
   const auto reader = stub_->Export(&context, request);
   for (v1::ExportResponse piece; reader->Read(&piece);) {
     if (!(out << piece.data())) context.TryCancel();
@@ -190,6 +193,7 @@ absl::StatusOr<v1::ImportResponse> Sequences::Import(v1::ImportTarget target,
   target.set_cache(cache_);
   *request.mutable_target() = std::move(target);
   grpc::ClientContext context;
+  RequestId::AddTo(context);
   v1::ImportResponse response;
   const auto writer = stub_->Import(&context, &response);
   for (bool open = true; open && in; request.clear_target()) {

@@ -28,9 +28,12 @@ BoundViews BindViews(const google::protobuf::RepeatedPtrField<v1::View>& views,
       find(std::string(kRecordsTensor), views.size() * sizeof(kernels::ViewRecord)));
   BoundViews bound;
   for (const v1::View& view : views) {
-    bound[view.name()] = {&view, slab.data(), record,
+    bound[view.name()] = {&view,
+                          slab.data(),
+                          record,
                           reinterpret_cast<uint64_t*>(find(StampsTensor(view), StampBytes(view))),
-                          managed && record != nullptr};
+                          managed && record != nullptr,
+                          !managed && &view == &views[0]};
     if (record != nullptr) ++record;
   }
   return bound;

@@ -305,6 +305,7 @@ kernels::Pages Checker::View(Field field, const v1::ViewRef& ref, Use use, Forma
            PagePayload(view), true, use == kInsert ? std::string_view(ref.name()) : ""});
   }
   if (stamps) *stamps = bound->stamps;
+  if (use == kInsert && bound->counts_tokens) counts_tokens_ = true;
   if (bound->managed && (use == kInsert || use == kMove))
     pages.guard.engine = EngineOf(ref.cache());
   if (pages.guard.engine != 0 || TraitsOf(pages.encoding.format).view_scale)
@@ -343,6 +344,7 @@ void Checker::EndOperation() {
   }
   emitted_.clear();
   accesses_.clear();
+  counts_tokens_ = false;
   ++op_;
 }
 

@@ -117,7 +117,9 @@ class Checker {
 
   // Adds a kernel of the current operation. They run in the order of these calls.
   void Emit(const kernels::Op& op);
-  void CountTokens(int64_t tokens) { compiled_.tokens = std::max(compiled_.tokens, tokens); }
+  void CountTokens(int64_t tokens) {
+    compiled_.tokens += std::exchange(counts_tokens_, false) ? tokens : 0;
+  }
   // Whether two of the views that this operation writes could overlap.
   bool ViewsShareBytes() const;
 
@@ -152,6 +154,7 @@ class Checker {
   std::vector<kernels::Op> emitted_;    // By the current operation.
   std::vector<Access> accesses_;        // Likewise.
   std::vector<Access> group_accesses_;  // By the last group of `list_`.
+  bool counts_tokens_ = false;          // The operation inserts into a view that counts them.
   bool group_open_ = false;
 };
 

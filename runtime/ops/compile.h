@@ -34,6 +34,8 @@ class Resolver {
     kernels::ViewRecord* record = nullptr;  // Without them, operations check less.
     uint64_t* stamps = nullptr;
     bool managed = false;  // Only the engine whose step is open may write it.
+    // True of an unmanaged cache's first view, since each token goes into that once.
+    bool counts_tokens = false;
   };
   struct Allocation {
     std::byte* data;  // Aligned to 256 bytes.
@@ -57,7 +59,7 @@ class Resolver {
 struct Compiled {
   kernels::Program program;
   std::vector<v1::Output> outputs;  // The leased ones.
-  int64_t tokens = 0;               // The largest batch among the operations.
+  int64_t tokens = 0;               // Those that go into a view that `counts_tokens`.
 };
 
 // Launches nothing and reads no device memory. After an error the caller takes back what

@@ -12,7 +12,6 @@ void Check(const v1::CompressedSlots& op, Checker& c) {
   p.ratio = RatioIn(c, op.ratio());
   p.out =
       c.Out("slots_out", op.slots_out(), {kInt64}, {tokens}, Checker::kElements).vector<int64_t>();
-  c.CountTokens(*tokens);
   if (*tokens > 0) c.Emit(p);
 }
 

@@ -23,7 +23,6 @@ Bound IndicesIn(Checker& c, Field field, const v1::Tensor& tensor, Size& tokens,
 
 void Emit(Checker& c, const Size& tokens, IndexMap& p) {
   p.tokens = *tokens;
-  c.CountTokens(*tokens);
   if (*tokens > 0) c.Emit(p);
 }
 

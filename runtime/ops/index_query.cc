@@ -46,7 +46,6 @@ void Check(const v1::IndexQuery& op, Checker& c) {
       c.Out("weights_out", op.weights_out(), {kFp32}, {tokens, heads}, Checker::kElements).rows();
   p.tokens = *tokens;
   p.heads = *heads;
-  c.CountTokens(*tokens);
   if (p.q.data) c.Emit(p);
 }
 

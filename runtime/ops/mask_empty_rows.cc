@@ -21,7 +21,6 @@ void Check(const v1::MaskEmptyRows& op, Checker& c) {
   }
   p.heads = *heads;
   p.head_bytes = 2 * *width;
-  c.CountTokens(*tokens);
   if (p.lse.data || p.attention.data) c.Emit(p);
 }
 

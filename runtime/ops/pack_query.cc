@@ -32,7 +32,6 @@ void Check(const v1::PackQuery& op, Checker& c) {
                 .rows();
   p.tokens = *tokens;
   p.heads = *heads;
-  c.CountTokens(*tokens);
   if (p.q_out.data) c.Emit(p);
 }
 

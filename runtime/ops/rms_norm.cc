@@ -14,7 +14,6 @@ void Check(const v1::RmsNorm& op, Checker& c) {
   p.out = c.Out("out", op.out(), {kBf16}, {tokens, width}).rows();
   p.tokens = *tokens;
   p.width = *width;
-  c.CountTokens(*tokens);
   if (p.out.data) c.Emit(p);
 }
 

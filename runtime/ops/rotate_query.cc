@@ -17,7 +17,6 @@ void Check(const v1::RotateQuery& op, Checker& c) {
                 .rows();
   p.tokens = *tokens;
   p.heads = *heads;
-  c.CountTokens(*tokens);
   if (p.q_out.data) c.Emit(p);
 }
 

@@ -23,23 +23,30 @@ class Admission {
   explicit Admission(uint32_t limit) : limit_(limit) {}
 
   void set_phase(Phase phase) { phase_ = phase; }
+  // As kFinishingSteps, but an operator can take it back.
+  void set_drained(bool drained) { drained_ = drained; }
+  bool drained() const { return drained_; }
+  bool open() const { return phase_ == Phase::kOpen && !drained_; }
 
   absl::Status Check(std::string_view method) const {
     static constexpr std::string_view kBeginnings[] = {
         "GetServerInfo", "Connect", "CreateCache", "CreatePlan", "CreateSequence",
         "Fork",          "Append",  "Import",      "ImportFrom", "OpenDirectory"};
     const Phase phase = phase_;
-    if (phase == Phase::kOpen || method == "Release" ||
-        (phase == Phase::kFinishingSteps && std::ranges::count(kBeginnings, method) == 0)) {
+    if (open() || method == "Release" ||
+        (phase != Phase::kClosed && std::ranges::count(kBeginnings, method) == 0)) {
       return absl::OkStatus();
     }
-    return absl::UnavailableError("the service is stopping and takes no new work");
+    return absl::UnavailableError(
+        phase == Phase::kOpen
+            ? "the service is drained, and takes no new work until `attnprep drain --resume`"
+            : "the service is stopping and takes no new work");
   }
 
   // Call Leave afterwards, whatever it returns.
   absl::Status Enter(std::string_view method) {
     // Probes must get through, or a busy service would be restarted.
-    if (++running_ > limit_ && method != "GetServerInfo") {
+    if (++running_ > limit_ && method != "GetServerInfo" && method != "GetDrained") {
       return absl::ResourceExhaustedError(absl::StrFormat(
           "%d RPCs are in progress, the most that --max_rpcs allows; try again", limit_));
     }
@@ -51,6 +58,7 @@ class Admission {
  private:
   const uint32_t limit_;
   std::atomic<Phase> phase_ = Phase::kOpen;
+  std::atomic<bool> drained_ = false;
   std::atomic<uint32_t> running_ = 0;
 };
 

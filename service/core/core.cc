@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "base/version.h"
 #include "runtime/shared_memory.h"
 
 namespace attnprep::service {
@@ -123,7 +124,7 @@ void Core::ExportGauges() {
   const v1::DeviceInfo& info = device_->info();
   metrics_
       .Gauge("info", "The release and the device.",
-             {{"version", std::string(kVersion)},
+             {{"version", ATTNPREP_VERSION},
               {"device", info.name()},
               {"mps", info.mps() ? "true" : "false"}})
       .Set(1);

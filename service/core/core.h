@@ -18,8 +18,6 @@
 
 namespace attnprep::service {
 
-inline constexpr std::string_view kVersion = "0.1.0";
-
 // Everything that a service holds, without gRPC. The handlers of each gRPC service work on it.
 // Thread-safe.
 class Core {

@@ -134,7 +134,7 @@ class Plan::Builder {
       compiled_->served.push_back(compiled_->stage_count);
       compiled_->programs.push_back(std::move(compiled.program));
       compiled_->ops += stage.ops_size();
-      compiled_->tokens = std::max(compiled_->tokens, compiled.tokens);
+      compiled_->tokens += compiled.tokens;
     }
     ++compiled_->stage_count;
     return absl::OkStatus();

@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "attnprep/v1/service.grpc.pb.h"
 #include "base/text.h"
+#include "base/version.h"
 #include "service/core/calls.h"
 #include "service/rpc/rpc.h"
 #include "service/sequences/sequence_store.h"
@@ -20,7 +21,7 @@ using grpc::ServerContext;
 
 v1::ServerInfo DescribeServer(Core& core) {
   v1::ServerInfo info;
-  info.set_version(kVersion);
+  info.set_version(ATTNPREP_VERSION);
   info.set_epoch(core.connections().epoch());
   *info.mutable_device() = core.device().info();
   info.set_pid(getpid());
@@ -31,11 +32,12 @@ v1::ServerInfo DescribeServer(Core& core) {
 // Holds a connection open, without a thread, until the client goes or the connection fails.
 class ConnectStream final : public grpc::ServerWriteReactor<v1::ConnectResponse> {
  public:
-  ConnectStream(Core& core, const v1::ConnectRequest& request)
+  ConnectStream(Core& core, const grpc::ServerContextBase& context,
+                const v1::ConnectRequest& request)
       : core_(core), name_(Quoted(request.client_name())), ender_(std::make_shared<Ender>(this)) {
     const absl::Time start = absl::Now();
     const absl::Status status = Open(request);
-    core.metrics().CountRpc("Connect", status.code(), absl::Now() - start);
+    RecordRpc(core, "Connect", context, status, absl::Now() - start);
     if (status.ok()) {
       StartWrite(&response_);
     } else {
@@ -126,8 +128,8 @@ class AttnPrepService final
 
   using WithCallbackMethod_Connect::Connect;
   grpc::ServerWriteReactor<v1::ConnectResponse>* Connect(
-      grpc::CallbackServerContext*, const v1::ConnectRequest* request) override {
-    return new ConnectStream(core_, *request);
+      grpc::CallbackServerContext* context, const v1::ConnectRequest* request) override {
+    return new ConnectStream(core_, *context, *request);
   }
 
   grpc::Status RegisterRegion(ServerContext* context, const v1::RegisterRegionRequest* request,

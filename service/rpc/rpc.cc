@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "service/log.h"
+
 namespace attnprep::service {
 
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -18,6 +20,17 @@ absl::Status CheckCaller(const grpc::ServerContext& context) {
   return context.IsCancelled() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
 }
 
+void RecordRpc(Core& core, std::string_view method, const grpc::ServerContextBase& context,
+               const absl::Status& status, absl::Duration time) {
+  core.metrics().CountRpc(method, status.code(), time);
+  if (status.ok() && time < core.options().slow_call) return;
+  const auto& metadata = context.client_metadata();
+  const auto id = metadata.find("x-request-id");
+  LogCall(method,
+          id == metadata.end() ? "" : std::string_view(id->second.data(), id->second.size()),
+          status, time);
+}
+
 grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerContext& context,
                     absl::FunctionRef<absl::Status()> handler) {
   const absl::Time start = absl::Now();
@@ -27,7 +40,7 @@ grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerConte
   if (status.ok()) status = handler();
   if (absl::IsInternal(status)) core.scheduler().CheckDevice();
   core.admission().Leave();
-  core.metrics().CountRpc(method, status.code(), absl::Now() - start);
+  RecordRpc(core, method, context, status, absl::Now() - start);
   return ToGrpc(status);
 }
 

@@ -17,8 +17,12 @@ grpc::Status ToGrpc(const absl::Status& status);
 // Not OK once the caller has cancelled or its deadline has passed. For Scheduler::Wait.
 absl::Status CheckCaller(const grpc::ServerContext& context);
 
-// Runs a handler, unless the caller has gone or the device has failed, and counts it in the metrics
-// under `method`, a string literal.
+// Counts an RPC in the metrics under `method`, a string literal, and logs it if it failed or was
+// slow.
+void RecordRpc(Core& core, std::string_view method, const grpc::ServerContextBase& context,
+               const absl::Status& status, absl::Duration time);
+
+// Runs a handler, unless the caller has gone or the device has failed, and records the RPC.
 grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerContext& context,
                     absl::FunctionRef<absl::Status()> handler);
 

@@ -95,8 +95,13 @@ void Scheduler::Retire(Queue& queue) {
         // The work can overtake the mark of its submission, which is on another stream.
         const double waited =
             sample.submitted->Reached() ? sample.started->SecondsSince(*sample.submitted) : 0;
-        metrics_.queue_seconds.Observe(std::max(0.0, waited));
-        metrics_.device_seconds.Observe(sample.ended->SecondsSince(*sample.started));
+        const double ran = sample.ended->SecondsSince(*sample.started);
+        if (entry.work.unblock != nullptr) {  // It holds the engine's work between its stages too.
+          metrics_.plan_step_seconds.Observe(ran);
+        } else {
+          metrics_.queue_seconds.Observe(std::max(0.0, waited));
+          metrics_.device_seconds.Observe(ran);
+        }
       }
     }
     if (queue.launched > 0) {

@@ -96,7 +96,7 @@ absl::StatusOr<uint64_t> Scheduler::Submit(const std::shared_ptr<Queue>& queue, 
   last_submit_ = absl::Now();
   if (queue->entries.empty()) queue->head_since = last_submit_;
   Queue::Sample& sample = queue->sample;
-  if (number % Queue::Sample::kEvery == 1 && sample.number == 0 && work.unblock == nullptr &&
+  if (number % Queue::Sample::kEvery == 1 && sample.number == 0 &&
       control_->Record(*sample.submitted).ok()) {
     sample.number = number;
   }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -53,7 +54,8 @@ absl::StatusOr<absl::Duration> Timeout(uint32_t timeout_ms) {
 }
 
 StepCounters::StepCounters(Metrics& metrics)
-    : committed(metrics.Counter("sequence_steps_total", "Steps of managed caches, by outcome.",
+    : metrics(metrics),
+      committed(metrics.Counter("sequence_steps_total", "Steps of managed caches, by outcome.",
                                 {{"outcome", "committed"}})),
       failed(metrics.Counter("sequence_steps_total", "Steps of managed caches, by outcome.",
                              {{"outcome", "failed"}})) {}
@@ -189,6 +191,8 @@ absl::Status ManagedCache::Append(const v1::AppendRequest& request, v1::Step& st
   const bool repeated = request.step() <= table_.last_step();
   ABSL_ASSIGN_OR_RETURN(const SequenceTable::StepDescriptor* descriptor, table_.Append(request));
   if (!repeated) {
+    scheduled_[request.step() % kernels::kStepSlots] = {
+        absl::Now(), absl::c_accumulate(request.tokens(), uint64_t{0})};
     ABSL_RETURN_IF_ERROR(ForgetScales(*descriptor));
   }
   slot_.clear();
@@ -234,6 +238,8 @@ absl::Status ManagedCache::Commit(const v1::CommitRequest& request, CallerCheck 
       if (outcome.step != request.step()) return false;
       ABSL_ASSIGN_OR_RETURN(objection, Objection(outcome));
       (objection.empty() ? counters_.committed : counters_.failed).Increment();
+      const Scheduled& step = scheduled_[request.step() % kernels::kStepSlots];
+      if (objection.empty()) counters_.metrics.CountStep(step.tokens, absl::Now() - step.at);
     }
     ABSL_RETURN_IF_ERROR(table_.Commit(request, !objection.empty(), response, objection));
     return true;

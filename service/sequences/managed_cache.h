@@ -2,6 +2,7 @@
 #ifndef ATTNPREP_SERVICE_SEQUENCES_MANAGED_CACHE_H_
 #define ATTNPREP_SERVICE_SEQUENCES_MANAGED_CACHE_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -25,6 +26,7 @@ absl::StatusOr<absl::Duration> Timeout(uint32_t timeout_ms);
 struct StepCounters {
   explicit StepCounters(Metrics& metrics);
 
+  Metrics& metrics;
   prometheus::Counter& committed;
   prometheus::Counter& failed;
 };
@@ -79,6 +81,11 @@ class ManagedCache {
   absl::Mutex mutex_;
   SequenceTable table_ ABSL_GUARDED_BY(mutex_);
   std::string slot_ ABSL_GUARDED_BY(mutex_);  // A slot of the ring, on its way to the device.
+  struct Scheduled {
+    absl::Time at;
+    uint64_t tokens = 0;
+  };
+  std::array<Scheduled, kernels::kStepSlots> scheduled_ ABSL_GUARDED_BY(mutex_);  // For metrics.
   bool weights_set_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -1,42 +1,40 @@
 #include "service/sequences/status.h"
 
-#include <algorithm>
 #include <functional>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 
 namespace attnprep::service {
 namespace {
 
-// Sums over the managed caches, since clients choose their names.
 void SetGauges(Core& core, SequenceStore& store) {
   const absl::StatusOr<v1::GetStatusResponse> status = ReportStatus(core, store);
   if (!status.ok()) return;
-  const auto set = [&](std::string_view name, const std::string& help, const auto& figure,
-                       const prometheus::Labels& labels = {}) {
+  const auto set = [&](std::string_view name, const std::string& help, const auto& figure) {
     double sum = 0;
     for (const v1::CacheStatus& cache : status->caches()) {
       if (cache.managed()) sum += std::invoke(figure, cache);
     }
-    core.metrics().Gauge(name, help, labels).Set(sum);
+    core.metrics().Gauge(name, help).Set(sum);
   };
   set("sequences", "Sequences of managed caches.", &v1::CacheStatus::sequences);
   set("sequence_tokens", "Their committed tokens.", &v1::CacheStatus::tokens);
   set("sequence_checkpoints", "Their pinned checkpoints.", &v1::CacheStatus::checkpoints);
   set("uncommitted_steps", "Steps that are scheduled and not committed.",
       &v1::CacheStatus::uncommitted_steps);
-  for (const std::string pool : {"context", "window", "state4", "state128"}) {
-    const auto of_pool = [&](uint32_t (v1::PoolStatus::*figure)() const) {
-      return [&, figure](const v1::CacheStatus& cache) {
-        const auto it = std::ranges::find(cache.pools(), pool, &v1::PoolStatus::name);
-        return it == cache.pools().end() ? 0 : ((*it).*figure)();
-      };
-    };
-    set("pool_pages", "Pages that managed caches can hand out.", of_pool(&v1::PoolStatus::pages),
-        {{"pool", pool}});
-    set("pool_used_pages", "Those that are in use.", of_pool(&v1::PoolStatus::used_pages),
-        {{"pool", pool}});
+  std::vector<std::pair<prometheus::Labels, double>> pages, used;
+  for (const v1::CacheStatus& cache : status->caches()) {
+    if (!cache.managed()) continue;
+    for (const v1::PoolStatus& pool : cache.pools()) {
+      const prometheus::Labels labels = {{"cache", cache.name()}, {"pool", pool.name()}};
+      pages.emplace_back(labels, pool.pages());
+      used.emplace_back(labels, pool.used_pages());
+    }
   }
+  core.metrics().SetGauges("pool_pages", "Pages that managed caches can hand out.", pages);
+  core.metrics().SetGauges("pool_used_pages", "Those that are in use.", used);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "service/server/declared_caches.h"
 
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -15,16 +16,36 @@ namespace {
 
 namespace json = google::protobuf::json;
 
+// Takes a config.json out of a model, unless it is in base64, as protobuf's JSON would have it.
+absl::StatusOr<std::optional<std::string>> TakeConfig(google::protobuf::Struct& model) {
+  auto& spec = *model.mutable_fields();
+  std::string config;
+  if (const auto file = spec.find("config_file"); file != spec.end()) {
+    std::filesystem::path path = file->second.string_value();
+    if (std::error_code ignored; std::filesystem::is_directory(path, ignored))
+      path /= "config.json";
+    ABSL_ASSIGN_OR_RETURN(config, ReadFile(path, MiB(1024)));
+    spec.erase(file);
+    return config;
+  }
+  const auto given = spec.find("config_json");
+  if (given == spec.end()) return std::nullopt;
+  if (given->second.has_struct_value()) {
+    ABSL_RETURN_IF_ERROR(json::MessageToJsonString(given->second, &config));
+  } else {
+    config = given->second.string_value();
+    if (config.find('{') == std::string::npos) return std::nullopt;
+  }
+  spec.erase(given);
+  return config;
+}
+
 absl::StatusOr<v1::CreateCacheRequest> ParseCache(google::protobuf::Value cache) {
   std::optional<std::string> config;
   auto& fields = *cache.mutable_struct_value()->mutable_fields();
   if (const auto model = fields.find("model");
       model != fields.end() && model->second.has_struct_value()) {
-    auto& spec = *model->second.mutable_struct_value()->mutable_fields();
-    if (spec.contains("config_file")) {
-      ABSL_ASSIGN_OR_RETURN(config, ReadFile(spec["config_file"].string_value(), MiB(1024)));
-      spec.erase("config_file");
-    }
+    ABSL_ASSIGN_OR_RETURN(config, TakeConfig(*model->second.mutable_struct_value()));
   }
   std::string text;
   v1::CreateCacheRequest request;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <climits>
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
@@ -14,6 +15,7 @@
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "grpcpp/grpcpp.h"
+#include "service/server/tls.h"
 
 namespace attnprep::service {
 namespace {
@@ -31,19 +33,6 @@ absl::StatusOr<gid_t> FindGroup(const std::string& name) {
       absl::StrFormat("--socket_group is %s, but this user is not in that group", Quoted(name)));
 }
 
-absl::StatusOr<std::string> ReadPem(std::string_view flag, const std::string& path) {
-  if (path.empty()) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "--%s is missing: --tcp_address needs --tls_cert, --tls_key and --tls_client_ca, or else "
-        "--insecure_tcp",
-        flag));
-  }
-  absl::StatusOr<std::string> pem = ReadFile(path, MiB(4));
-  ABSL_RETURN_IF_ERROR(Prefixed(absl::StrFormat("--%s: ", flag), pem.status()));
-  if (pem->find("-----BEGIN ") != std::string::npos) return pem;
-  return absl::InvalidArgumentError(absl::StrFormat("--%s: %s is not PEM", flag, Quoted(path)));
-}
-
 // Null without TCP.
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(const Options& options) {
   const bool tls = !(options.tls_cert + options.tls_key + options.tls_client_ca).empty();
@@ -58,17 +47,15 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(const Op
     return absl::InvalidArgumentError(
         absl::StrFormat("--tcp_address is %s, but must be HOST:PORT", Quoted(address)));
   }
+  if (options.tcp_keepalive < absl::Milliseconds(100) || options.tcp_keepalive > absl::Hours(24)) {
+    return absl::InvalidArgumentError("--tcp_keepalive must be from 100ms to 24h");
+  }
   if (options.insecure_tcp) {
     if (tls) return absl::InvalidArgumentError("give --insecure_tcp or --tls_*, not both");
     LOG(WARNING) << "Whoever reaches " << address << " can read and change every cache";
     return grpc::InsecureServerCredentials();
   }
-  grpc::SslServerCredentialsOptions ssl(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  auto& pair = ssl.pem_key_cert_pairs.emplace_back();
-  ABSL_ASSIGN_OR_RETURN(pair.cert_chain, ReadPem("tls_cert", options.tls_cert));
-  ABSL_ASSIGN_OR_RETURN(pair.private_key, ReadPem("tls_key", options.tls_key));
-  ABSL_ASSIGN_OR_RETURN(ssl.pem_root_certs, ReadPem("tls_client_ca", options.tls_client_ca));
-  return grpc::SslServerCredentials(ssl);
+  return MutualTls(options);
 }
 
 }  // namespace
@@ -105,29 +92,42 @@ absl::Status Listeners::ClaimSocket() {
   return locked;
 }
 
-absl::StatusOr<std::unique_ptr<grpc::Server>> Listeners::Start(grpc::ServerBuilder& builder) {
-  int unix_port = 0;
-  builder.AddListeningPort(options_.address, grpc::InsecureServerCredentials(), &unix_port);
-  if (tcp_credentials_ != nullptr) {
-    // Otherwise two services could share the port, and each get half of the calls.
+absl::Status Listeners::Start(absl::FunctionRef<void(grpc::ServerBuilder&)> configure,
+                              std::vector<std::unique_ptr<grpc::Server>>& servers) {
+  const auto listen = [&](const std::string& address, auto credentials, int keepalive_ms,
+                          int* port) {
+    grpc::ServerBuilder builder;
+    configure(builder);
+    builder.AddListeningPort(address, credentials, port);
+    // Otherwise two services could share a port, and each get half of the calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddListeningPort(options_.tcp_address, tcp_credentials_, &tcp_port_);
+    // However often a client pings, it keeps its connection.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms);
+    builder.AddChannelArgument("grpc.http2.ping_timeout_ms", keepalive_ms);
+    std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+    if (server == nullptr) return absl::UnavailableError("cannot listen on " + Quoted(address));
+    servers.push_back(std::move(server));
+    return absl::OkStatus();
+  };
+  if (tcp_credentials_ != nullptr) {
+    const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(options_.tcp_keepalive));
+    ABSL_RETURN_IF_ERROR(listen(options_.tcp_address, tcp_credentials_, keepalive_ms, &tcp_port_))
+        << "the port must be free";
   }
+  // INT_MAX means never. The kernel reports a local client's death, and one that is only stopped
+  // must keep what it holds: its directory is what keeps a second engine out of its cache.
   const mode_t mask = umask(0177);  // The socket is its owner's alone from the start.
-  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  const absl::Status listening =
+      listen(options_.address, grpc::InsecureServerCredentials(), INT_MAX, nullptr);
   umask(mask);
-  if (server == nullptr) {
-    return absl::UnavailableError(
-        unix_port == 0 || tcp_credentials_ == nullptr
-            ? absl::StrCat("cannot listen on ", Quoted(options_.address))
-            : absl::StrFormat("cannot listen on %s; the port must be free, and --tls_key must be "
-                              "the unencrypted key of --tls_cert",
-                              Quoted(options_.tcp_address)));
-  }
+  ABSL_RETURN_IF_ERROR(listening);
   if (group_ && (chown(path_.c_str(), -1, *group_) != 0 || chmod(path_.c_str(), 0660) != 0)) {
     return absl::ErrnoToStatus(errno, "cannot give the socket to --socket_group");
   }
-  return server;
+  return absl::OkStatus();
 }
 
 std::string Listeners::Describe() const {

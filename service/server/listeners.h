@@ -7,7 +7,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/files.h"
 #include "grpcpp/server_builder.h"
@@ -23,7 +25,10 @@ class Listeners {
 
   // The group of --socket_group.
   std::optional<gid_t> group() const { return group_; }
-  absl::StatusOr<std::unique_ptr<grpc::Server>> Start(grpc::ServerBuilder& builder);
+  // Adds a server for each address to `servers`, even if a later one fails. They are apart because
+  // gRPC sets keepalive for a whole server. `configure` gives each its services.
+  absl::Status Start(absl::FunctionRef<void(grpc::ServerBuilder&)> configure,
+                     std::vector<std::unique_ptr<grpc::Server>>& servers);
   // The addresses, after Start.
   std::string Describe() const;
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "base/round.h"
 #include "base/text.h"
+#include "base/version.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
 #include "grpcpp/health_check_service_interface.h"
@@ -17,6 +18,7 @@
 #include "service/core/core.h"
 #include "service/model/budget.h"
 #include "service/model/model.h"
+#include "service/rpc/admin_service.h"
 #include "service/rpc/attnprep_service.h"
 #include "service/rpc/plan_service.h"
 #include "service/rpc/prefix_service.h"
@@ -86,6 +88,7 @@ absl::Status Server::Init() {
   services_.push_back(NewAttnPrepService(*core_, *sequences_));
   services_.push_back(NewSequenceService(*core_, *transfers_));
   services_.push_back(NewPrefixService(*core_));
+  services_.push_back(NewAdminService(*core_, [this](bool drained) { SetDrained(drained); }));
   ABSL_ASSIGN_OR_RETURN(services_.emplace_back(), NewPlanService(*core_));
   ABSL_RETURN_IF_ERROR(ServeMetrics());
 
@@ -108,7 +111,7 @@ absl::Status Server::Init() {
   ABSL_RETURN_IF_ERROR(core_->device().Check());
   ABSL_RETURN_IF_ERROR(ServeRpcs());
   if (snapshots_ != nullptr) snapshots_->MarkInUse();
-  ready_->Set(1);
+  serving_ = true;
   return absl::OkStatus();
 }
 
@@ -142,7 +145,9 @@ absl::Status Server::CheckStop(absl::Duration wait) const {
 
 absl::Status Server::ServeMetrics() {
   Metrics& metrics = core_->metrics();
-  ready_ = &metrics.Gauge("ready", "1 while the service takes new work.");
+  metrics.OnScrape([this, &ready = metrics.Gauge("ready", "1 while the service takes new work.")] {
+    ready.Set(serving_ && !core_->admission().drained() ? 1 : 0);
+  });
   metrics.Gauge("start_time_seconds", "When the service started, since 1970.")
       .Set(absl::ToDoubleSeconds(start_ - absl::UnixEpoch()));
   if (options_.metrics_address.empty()) return absl::OkStatus();
@@ -163,19 +168,27 @@ absl::Status Server::ServeRpcs() {
   // gRPC's health service brings no descriptors for reflection to show.
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::ServerBuilder builder;
-  builder.SetMaxReceiveMessageSize(MiB(options_.max_message_mib));
-  // With gRPC's default of 2, a burst of calls ends threads that the next burst must start again.
-  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 32);
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  for (const auto& service : services_) builder.RegisterService(service.get());
-  ABSL_ASSIGN_OR_RETURN(grpc_, listeners_->Start(builder));
-  return absl::OkStatus();
+  const auto configure = [this](grpc::ServerBuilder& builder) {
+    builder.SetMaxReceiveMessageSize(MiB(options_.max_message_mib));
+    // With gRPC's default of 2, a burst of calls ends threads that the next burst must start again.
+    builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 32);
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    for (const auto& service : services_) builder.RegisterService(service.get());
+  };
+  const absl::MutexLock lock(mutex_);
+  return listeners_->Start(configure, grpc_);
+}
+
+void Server::SetDrained(bool drained) {
+  const absl::MutexLock lock(mutex_);
+  core_->admission().set_drained(drained);
+  for (const auto& server : grpc_) server->GetHealthCheckService()->SetServingStatus(!drained);
+  LOG(INFO) << (drained ? "Drained: taking no new work" : "Taking new work again");
 }
 
 absl::Status Server::Stop(absl::Duration drain_timeout) {
-  ready_->Set(0);
-  grpc_->GetHealthCheckService()->Shutdown();
+  serving_ = false;
+  for (const auto& server : grpc_) server->GetHealthCheckService()->Shutdown();
   if (drain_timeout > absl::ZeroDuration()) Drain(absl::Now() + drain_timeout);
   CloseRpcs();
   core_->scheduler().CheckDevice();
@@ -206,15 +219,15 @@ void Server::Drain(absl::Time deadline) {
 }
 
 void Server::CloseRpcs() {
-  if (grpc_ == nullptr) return;
   // Connect streams never end by themselves, so this is only time for the last replies to leave.
-  grpc_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(50));
-  grpc_.reset();
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(50);
+  for (const auto& server : grpc_) server->Shutdown(deadline);
+  grpc_.clear();
 }
 
 std::string Server::Describe() const {
   std::string text =
-      absl::StrFormat("attnprep %s on %s, at %s", kVersion,
+      absl::StrFormat("attnprep %s on %s, at %s", ATTNPREP_VERSION,
                       runtime::Describe(core_->device().info()), listeners_->Describe());
   if (exposer_ != nullptr) {
     const std::string& address = options_.metrics_address;

@@ -1,6 +1,7 @@
 #ifndef ATTNPREP_SERVICE_SERVER_SERVER_H_
 #define ATTNPREP_SERVICE_SERVER_SERVER_H_
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
@@ -8,6 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "service/options.h"
 
@@ -19,7 +21,6 @@ class Service;
 namespace prometheus {
 class Collectable;
 class Exposer;
-class Gauge;
 }  // namespace prometheus
 
 namespace attnprep::v1 {
@@ -74,6 +75,7 @@ class Server {
   absl::Status CheckStop(absl::Duration wait) const;
   absl::Status ServeMetrics();
   absl::Status ServeRpcs();
+  void SetDrained(bool drained);
   void Drain(absl::Time deadline);
   void CloseRpcs();
 
@@ -86,10 +88,12 @@ class Server {
   std::unique_ptr<SequenceStore> sequences_;
   std::unique_ptr<TransferStore> transfers_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
-  prometheus::Gauge* ready_ = nullptr;
+  std::atomic<bool> serving_ = false;
   std::shared_ptr<prometheus::Collectable> metrics_;
   std::unique_ptr<prometheus::Exposer> exposer_;
-  std::unique_ptr<grpc::Server> grpc_;
+  absl::Mutex
+      mutex_;  // Keeps SetDrained from another of its kind, and from `grpc_` as it is filled.
+  std::vector<std::unique_ptr<grpc::Server>> grpc_;
 };
 
 }  // namespace attnprep::service

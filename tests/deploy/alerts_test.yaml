@@ -36,10 +36,14 @@ tests:
     input_series:
       - {series: 'attnprep_rpcs_total{instance="bad",method="Run",code="OK"}', values: 0+980x20}
       - {series: 'attnprep_rpcs_total{instance="bad",method="Append",code="ABORTED"}', values: 0+20x20}
+      - {series: 'attnprep_rpc_failures_total{instance="bad",code="ABORTED"}', values: 0+20x20}
       - {series: 'attnprep_rpcs_total{instance="good",method="Append",code="RESOURCE_EXHAUSTED"}', values: 0+50x20}
+      - {series: 'attnprep_rpc_failures_total{instance="good",code="RESOURCE_EXHAUSTED"}', values: 0+50x20}
       - {series: 'attnprep_rpcs_total{instance="good",method="Run",code="OK"}', values: 0+995x20}
       - {series: 'attnprep_rpcs_total{instance="good",method="Run",code="INVALID_ARGUMENT"}', values: 0+5x20}
+      - {series: 'attnprep_rpc_failures_total{instance="good",code="INVALID_ARGUMENT"}', values: 0+5x20}
       - {series: 'attnprep_rpcs_total{instance="good",method="GetSequence",code="NOT_FOUND"}', values: 0+500x20}
+      - {series: 'attnprep_rpc_failures_total{instance="good",code="NOT_FOUND"}', values: 0+500x20}
     promql_expr_test:
       - expr: ALERTS{alertname="AttnprepCallsFailing",alertstate="firing"}
         eval_time: 15m

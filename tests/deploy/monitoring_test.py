@@ -77,8 +77,12 @@ class ScrapeTest(ServerTest):
 
     @classmethod
     def load(cls):
-        """Runs the demo, and a call that is refused because it has no tensors."""
+        """Runs the demo, a plan, a reported step, and a call that is refused for its tensors."""
         run(BINARY, "demo", cls.address)
+        run(BINARY, "bench", "plans", cls.address)
+        step = json.dumps({"steps": [{"tokens": 32, "seconds": 0.02}]})
+        report = (f"unix://{cls.folder}/socket", "attnprep.v1.AdminService/ReportSteps")
+        run("grpcurl", "-plaintext", "-d", step, *report)
         header = json.dumps({"__metadata__": {"op": "pack_query"}}).encode()
         (cls.folder / "call").write_bytes(len(header).to_bytes(8, "little") + header)
         replay = [BINARY, "replay", cls.folder / "call", cls.address, f"--out={cls.folder}/out"]

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "absl/strings/str_split.h"
+#include "client/cpp/request_id.h"
 #include "grpcpp/grpcpp.h"
 #include "tests/operate/operate_test.h"
 
@@ -131,8 +132,38 @@ TEST_F(TcpTest, MutualTlsAdmitsOnlyClientsOfItsAuthority) {
   EXPECT_FAILS(Ask(address, as("stranger")), kUnavailable);
   EXPECT_FAILS(Ask(address, grpc::SslCredentials({Contents(Cert("server"))})), kUnavailable);
   EXPECT_FAILS(Ask(address, grpc::InsecureChannelCredentials()), kUnavailable);
+
+  // Renewal, of the service's certificate and of the authority at once.
+  MakeCertificate("server");
+  std::filesystem::copy(Cert("stranger"), Cert("client"),
+                        std::filesystem::copy_options::overwrite_existing);
+  EXPECT_TRUE(Eventually([&] { return Ask(address, as("stranger")).ok(); }));
+
   flags.push_back("--tls_key=" + Key("stranger"));
   EXPECT_TRUE(RefusesToStart(flags, "key of --tls_cert"));
+}
+
+TEST(LogTest, AFailedCallIsLoggedWithItsRequestId) {
+  const TemporaryFolder folder;
+  const std::string address = "unix:" + folder / "socket";
+  const auto service = Must(ChildProcess::Start(
+      {"/bin/sh", "-c", R"(exec "$@" 2>&1)", "sh", ServiceBinary(), "serve", "--device=cpu",
+       "--metrics_address=", "--staging_mib=1", "--until_stdin_closes", "--address=" + address}));
+  const auto next_with = [&](std::string_view text) {
+    std::string line;
+    while (!absl::StrContains(line, text)) line = Must(service->ReadLine());
+    return line;
+  };
+  next_with(address);
+  const auto client = Must(Client::Connect({.address = address}));
+  const RequestId outer("outer");
+  {
+    const RequestId inner("chat 17");
+    EXPECT_FAILS(Sequences(client->channel(), "none").Create("key"), kNotFound);
+  }
+  EXPECT_FAILS(client->OpenCache("none"), kNotFound);
+  EXPECT_THAT(next_with("CreateSequence"), HasSubstr("request chat?17, and failed with NOT_FOUND"));
+  EXPECT_THAT(next_with("OpenCache"), HasSubstr("request outer,"));
 }
 
 TEST(LimitsTest, RpcsInProgressAreBoundedButProbesGetThrough) {
@@ -163,13 +194,15 @@ TEST(LimitsTest, RpcsInProgressAreBoundedButProbesGetThrough) {
   EXPECT_TRUE(Eventually([&] { return client->ListCaches().ok(); })) << "the wait was cancelled";
 }
 
-TEST(LimitsTest, ClientsNamesMakeNoSeries) {
+TEST(LimitsTest, NamesLeaveNoSeriesBehind) {
   const auto service = StartOnCpu({});
   const auto use = [&](const std::string& name) {
     ToyEngine engine(Must(Client::Connect({.address = service->address(), .name = name})), name,
                      ToySpec("deepseek_v32"));
     engine.Extend(Must(engine.sequences().Create(name)).id(), Ids(1, 1));
     EXPECT_FAILS(engine.sequences().Get(name + "\n\""), kNotFound);
+    EXPECT_THAT(Must(bench::ScrapeMetrics(*service)), HasSubstr("cache=\"" + name));
+    EXPECT_OK(Must(Client::Connect({.address = service->address()}))->DeleteCache(name));
     const std::string text = Must(bench::ScrapeMetrics(*service));
     EXPECT_THAT(text, Not(HasSubstr(name)));
     int series = 0;

@@ -221,7 +221,7 @@ TEST_P(StepsTest, StatusAndMetricsAgree) {
   EXPECT_THAT(status({"--sequences"}), HasSubstr(R"(cache  "line\nbreak"  300)"));
   EXPECT_EQ(Metric("attnprep_sequence_tokens"), 300);
   EXPECT_EQ(Metric("attnprep_sequence_checkpoints"), 1);
-  EXPECT_EQ(Metric(R"(attnprep_pool_used_pages{pool="context"})"), 2);
+  EXPECT_EQ(Metric(R"(attnprep_pool_used_pages{cache="cache",pool="context"})"), 2);
   EXPECT_EQ(Metric(R"(attnprep_sequence_steps_total{outcome="committed"})"), 1);
 }
 

@@ -115,7 +115,7 @@ TEST_P(CallsTest, APlainStubGetsDataAndFaultsAreCounted) {
               ElementsAre(5 * 64 + 1, 3 * 64 + 2, -1, -1));
   EXPECT_THAT(Ints(results.Find(0, "lengths_out")->tensor().data()), ElementsAre(2));
   EXPECT_EQ(Metric("attnprep_faults_total{kind=\"index\"}"), 1);
-  EXPECT_EQ(Metric("attnprep_tokens_total"), 1);
+  EXPECT_EQ(Metric("attnprep_tokens_total"), 0) << "it stored none";
   EXPECT_EQ(Metric("attnprep_leases"), 0);
   EXPECT_EQ(Metric("attnprep_rpcs_total{code=\"OK\",method=\"Run\"}"), 1);
   EXPECT_TRUE(MetricBecomes("attnprep_device_seconds_count", 1));

@@ -24,6 +24,7 @@ from attnprep.errors import (
 )
 from attnprep.local import LocalService
 from attnprep.prefixes import Directory
+from attnprep.reporter import StepReporter
 from attnprep.sequences import AsyncSequences, Sequences
 
 __version__ = v1.RELEASE
@@ -85,6 +86,7 @@ __all__ = [
     "OutOfRangeError",
     "ResourceExhaustedError",
     "Sequences",
+    "StepReporter",
     "UnavailableError",
     "request_id",
 ]

@@ -24,7 +24,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The service runs but takes no work.
-          action: If its log says that it waits for memory, restart the engine, which still maps the old cache.
+          action: If its log says that it waits for memory, restart the engine, which still maps the old cache. If it was drained, stop it or run `attnprep drain --resume`.
       - alert: AttnprepRestarted
         # A replaced pod keeps its name, but is a new instance.
         expr: |
@@ -43,13 +43,13 @@ groups:
       - alert: AttnprepCallsFailing
         # RESOURCE_EXHAUSTED is back-pressure. The alerts on pools and the workspace cover that.
         expr: |
-          sum without (code, method) (rate(attnprep_rpcs_total{code!~"OK|NOT_FOUND|CANCELLED|RESOURCE_EXHAUSTED"}[5m]))
+          sum without (code) (rate(attnprep_rpc_failures_total{code!~"NOT_FOUND|CANCELLED|RESOURCE_EXHAUSTED"}[5m]))
             / sum without (code, method) (rate(attnprep_rpcs_total[5m])) > 0.01
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: More than 1% of RPCs fail.
-          action: Find the method and code on the dashboard. The engine's log has the message, which names the field or the limit.
+          action: The service's log has each failure's method, request id and message, which names the field or the limit.
       - alert: AttnprepIndicesDropped
         expr: sum without (kind) (increase(attnprep_faults_total{kind!="non_finite"}[5m])) > 0
         labels: {severity: critical}

@@ -77,7 +77,8 @@ readinessProbe:
   timeoutSeconds: 5
 {{- /* A restart loses the cache, so only two minutes of silence bring one. */}}
 livenessProbe:
-  exec: {command: [attnprep, ready]}
+  # With --undefok, an upgrade that keeps an older image does not fail the probe.
+  exec: {command: [attnprep, ready, --or_drained, --undefok=or_drained]}
   periodSeconds: 20
   timeoutSeconds: 5
   failureThreshold: 6
