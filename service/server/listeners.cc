@@ -94,7 +94,7 @@ absl::Status Listeners::ClaimSocket() {
 
 absl::Status Listeners::Start(absl::FunctionRef<void(grpc::ServerBuilder&)> configure,
                               std::vector<std::unique_ptr<grpc::Server>>& servers) {
-  const auto listen = [&](const std::string& address, auto credentials, int keepalive_ms,
+  const auto listen = [&](const std::string& address, const auto& credentials, int keepalive_ms,
                           int* port) {
     grpc::ServerBuilder builder;
     configure(builder);
