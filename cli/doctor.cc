@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -128,18 +127,11 @@ absl::Status CheckGpu(const v1::DeviceInfo& wanted) {
 // The service writes memory that this process allocated.
 absl::Status ShareOwnMemory(Client& client, runtime::Stream& stream) {
   const std::string sent = "a round trip";
-  ABSL_ASSIGN_OR_RETURN(const auto memory, client.device().Allocate(sent.size()));
-  v1::RegisterRegionRequest request;
-  *request.mutable_handle() = memory->handle();
-  ABSL_ASSIGN_OR_RETURN(
-      const auto response,
-      client.Call(client.stub(), &v1::AttnPrepService::Stub::RegisterRegion, request));
-  const uint64_t id = response.region().id();
-  const absl::Cleanup release = [&] { client.Release({id}); };
-  ABSL_RETURN_IF_ERROR(
-      client.Write(runtime::DenseTensor(id, 0, v1::DATA_TYPE_UINT8, {std::ssize(sent)}), sent));
+  ABSL_ASSIGN_OR_RETURN(auto memory, client.device().Allocate(sent.size()));
+  ABSL_ASSIGN_OR_RETURN(const Region region, client.RegisterHost(std::move(memory)));
+  ABSL_RETURN_IF_ERROR(client.Write(region.Tensor(v1::DATA_TYPE_UINT8, {std::ssize(sent)}), sent));
   std::string got(sent.size(), '\0');
-  ABSL_RETURN_IF_ERROR(stream.Copy(got.data(), memory->bytes().data(), got.size()));
+  ABSL_RETURN_IF_ERROR(stream.Copy(got.data(), region.data(), got.size()));
   ABSL_RETURN_IF_ERROR(stream.Synchronize());
   return got == sent ? absl::OkStatus() : absl::DataLossError("the service's write did not arrive");
 }
@@ -201,11 +193,12 @@ absl::Status Doctor(Arguments) {
     address = own_service->address();
   }
   ABSL_ASSIGN_OR_RETURN(const pid_t listener, CheckSocket(address));
-  const absl::StatusOr<v1::ServerInfo> server = AskServerInfo(address);
-  if (!server.ok()) return Fail("service", server.status().message(), "Read the service's log.");
-  Print("ok", "service", "attnprep " + server->version());
-  absl::Status status = CheckGpu(server->device());
-  status.Update(CheckPids(*server, listener));
+  const auto answer =
+      AskService(&v1::AttnPrepService::Stub::GetServerInfo, {}, kProbeTimeout, address);
+  if (!answer.ok()) return Fail("service", answer.status().message(), "Read the service's log.");
+  Print("ok", "service", "attnprep " + answer->info().version());
+  absl::Status status = CheckGpu(answer->info().device());
+  status.Update(CheckPids(answer->info(), listener));
   ABSL_RETURN_IF_ERROR(status);
 
   const auto client =

@@ -12,7 +12,7 @@ absl::Status Ready(Arguments) {
   if (absl::GetFlag(FLAGS_or_drained)) {
     return AskService(&v1::AdminService::Stub::GetDrained, {}).status();
   }
-  return AskServerInfo(ServiceAddress()).status();
+  return AskService(&v1::AttnPrepService::Stub::GetServerInfo, {}, kProbeTimeout).status();
 }
 
 }  // namespace attnprep::cli

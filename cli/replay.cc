@@ -4,26 +4,13 @@
 
 #include "absl/flags/flag.h"
 #include "absl/status/status_macros.h"
+#include "base/files.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/replay/replayer.h"
 #include "cli/target.h"
 
 namespace attnprep::cli {
-namespace {
-
-absl::StatusOr<Safetensors> ReadInputs(const std::string& path) {
-  std::error_code error;
-  const uintmax_t bytes = std::filesystem::file_size(path, error);
-  if (error) return absl::ErrnoToStatus(error.value(), "cannot read it");
-  std::string contents(bytes, '\0');
-  if (!std::ifstream(path, std::ios::binary).read(contents.data(), bytes)) {
-    return absl::ErrnoToStatus(errno, "cannot read it");
-  }
-  return ParseSafetensors(contents, /*skip=*/"want.");
-}
-
-}  // namespace
 
 absl::Status Replay(Arguments arguments) {
   const std::string out = absl::GetFlag(FLAGS_out);
@@ -33,7 +20,8 @@ absl::Status Replay(Arguments arguments) {
   if (std::error_code absent; std::filesystem::equivalent(arguments[0], out, absent)) {
     return absl::InvalidArgumentError("--out names the input file, which would be lost");
   }
-  absl::StatusOr<Safetensors> inputs = ReadInputs(arguments[0]);
+  ABSL_ASSIGN_OR_RETURN(std::string bytes, ReadFile(arguments[0], SIZE_MAX));
+  absl::StatusOr<Safetensors> inputs = ParseSafetensors(std::exchange(bytes, {}), /*skip=*/"want.");
   ABSL_RETURN_IF_ERROR(Prefixed(Quoted(arguments[0]) + ": ", inputs.status()));
   ABSL_ASSIGN_OR_RETURN(const Target target, OpenTarget("replay"));
   ABSL_ASSIGN_OR_RETURN(const Safetensors outputs, ReplayCall(*target.client, *std::move(inputs)));

@@ -23,8 +23,6 @@ ABSL_FLAG(bool, sequences, false, "List every sequence too.");
 namespace attnprep::cli {
 namespace {
 
-constexpr absl::Duration kTimeout = absl::Seconds(10);
-
 void PrintTables(const v1::GetStatusResponse& status) {
   using absl::StrCat;
   std::vector<Row> caches = {{"CACHE", "MODEL", "MIB", "SEQUENCES", "TOKENS", "CHECKPOINTS",
@@ -63,28 +61,20 @@ void PrintTables(const v1::GetStatusResponse& status) {
     PrintTable(table);
 }
 
-absl::Status AddDirectories(const std::shared_ptr<grpc::Channel>& channel,
-                            v1::GetStatusResponse& status) {
-  grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + kTimeout));
-  v1::ListDirectoriesResponse response;
-  const grpc::Status result =
-      v1::PrefixService::NewStub(channel)->ListDirectories(&context, {}, &response);
-  status.mutable_directories()->Swap(response.mutable_directories());
-  return {static_cast<absl::StatusCode>(result.error_code()), result.error_message()};
-}
-
 }  // namespace
 
 absl::Status ShowStatus(Arguments) {
   const std::string address = ServiceAddress();
   const auto channel = OpenChannel({.address = address});
-  absl::StatusOr<v1::GetStatusResponse> status = Sequences(channel, "", kTimeout).GetStatus();
+  absl::StatusOr<v1::GetStatusResponse> status = Sequences(channel, "", kProbeTimeout).GetStatus();
   ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat("no answer from ", address, ": "), status.status()));
-  ABSL_RETURN_IF_ERROR(AddDirectories(channel, *status));
+  ABSL_ASSIGN_OR_RETURN(auto kept,
+                        AskService(&v1::PrefixService::Stub::ListDirectories, {}, kProbeTimeout));
+  status->mutable_directories()->Swap(kept.mutable_directories());
   for (v1::CacheStatus& cache : *status->mutable_caches()) {
     if (!cache.managed() || !absl::GetFlag(FLAGS_sequences)) continue;
-    ABSL_ASSIGN_OR_RETURN(const auto listed, Sequences(channel, cache.name(), kTimeout).List());
+    ABSL_ASSIGN_OR_RETURN(const auto listed,
+                          Sequences(channel, cache.name(), kProbeTimeout).List());
     cache.mutable_listed()->Assign(listed.begin(), listed.end());
   }
   if (!absl::GetFlag(FLAGS_json)) {

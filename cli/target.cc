@@ -31,17 +31,6 @@ std::string ServiceAddress() {
   return address.starts_with('/') ? "unix:" + address : address;
 }
 
-absl::StatusOr<v1::ServerInfo> AskServerInfo(const std::string& address) {
-  const auto stub = v1::AttnPrepService::NewStub(
-      grpc::CreateChannel(address, grpc::InsecureChannelCredentials()));
-  grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(10));
-  v1::GetServerInfoResponse response;
-  const grpc::Status status = stub->GetServerInfo(&context, {}, &response);
-  if (!status.ok()) return FromGrpc(status);
-  return response.info();
-}
-
 absl::StatusOr<std::unique_ptr<LocalService>> StartOwnService() {
   std::vector<std::string> flags;
   for (const auto& [name, flag] : absl::GetAllFlags()) {

@@ -21,23 +21,24 @@ std::string DefaultAddress();
 // --address, or else $ATTNPREP_ADDRESS, or else that.
 std::string ServiceAddress();
 
-// Makes a call to that address which needs no connection, and so no device.
+// Makes a call which needs no connection, and so no device.
 template <typename Stub, typename Request, typename Response>
 absl::StatusOr<Response> AskService(grpc::Status (Stub::*method)(grpc::ClientContext*,
                                                                  const Request&, Response*),
-                                    const Request& request) {
-  const std::string address = ServiceAddress();
+                                    const Request& request,
+                                    absl::Duration timeout = absl::Minutes(1),
+                                    const std::string& address = ServiceAddress()) {
   Stub stub(OpenChannel({.address = address}));
   grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + absl::Minutes(1)));
+  context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
   Response response;
   const absl::Status status = FromGrpc((stub.*method)(&context, request, &response));
   if (!status.ok()) return Prefixed(address + ": ", status);
   return response;
 }
 
-// Needs no connection and no device.
-absl::StatusOr<v1::ServerInfo> AskServerInfo(const std::string& address);
+// For the questions that a service answers at once.
+inline constexpr absl::Duration kProbeTimeout = absl::Seconds(10);
 
 // A private service with the flags of `serve`.
 absl::StatusOr<std::unique_ptr<LocalService>> StartOwnService();

@@ -76,80 +76,63 @@ bool MayHavePadding(const Batch& batch, uint32_t tokens) {
          positions->shape(0) > tokens;
 }
 
-v1::Tensor Inline(const std::vector<int32_t>& elements) {
-  return InlineTensor(v1::DATA_TYPE_INT32, elements);
-}
-
-// Grows a chunk by a request at a time.
-class ChunkBuilder {
- public:
-  ChunkBuilder(const v1::Model& model, const v1::Layer& layer, uint32_t first_request,
-               uint32_t first_token)
-      : model_(&model),
-        layer_(&layer),
-        first_request_(first_request),
-        query_starts_{static_cast<int32_t>(first_token)} {}
-
-  bool empty() const { return seq_lens_.empty(); }
-
-  void Add(uint32_t start, uint32_t tokens) {
-    const auto length = static_cast<int32_t>(start + tokens);
-    const uint32_t window = model_->config().sliding_window();
-    row_starts_.push_back(static_cast<int32_t>(rows_));
-    rows_ += length;
-    seq_lens_.push_back(length);
-    query_starts_.push_back(query_starts_.back() + static_cast<int32_t>(tokens));
-    const auto key_ratio = static_cast<int32_t>(model_->config().index_ratio());
-    key_starts_.push_back(key_starts_.back() + (key_ratio > 0 ? length / key_ratio : 0));
-    if (window == 0) return;
-    gather_lens_.push_back(static_cast<int32_t>(tokens + std::min(start, window - 1)));
-    window_rows_ = std::max<uint32_t>(window_rows_, gather_lens_.back());
-    if (layer_->ratio() > 1)
-      compressed_rows_ = std::max(compressed_rows_, length / layer_->ratio());
+// The "chunk." values of neighbouring requests. docs/models.md defines them.
+struct ChunkValues {
+  ChunkValues With(const v1::ModelConfig& config, uint32_t ratio, uint32_t start,
+                   uint32_t tokens) const {
+    ChunkValues c = *this;
+    const uint32_t length = start + tokens, window = config.sliding_window();
+    c.row_starts.push_back(static_cast<uint32_t>(rows));
+    c.rows += length;
+    c.seq_lens.push_back(length);
+    c.query_starts.push_back(query_starts.back() + tokens);
+    const uint32_t keys = config.index_ratio() > 0 ? length / config.index_ratio() : 0;
+    c.key_starts.push_back(key_starts.back() + keys);
+    if (window == 0) return c;
+    c.gather_lens.push_back(tokens + std::min(start, window - 1));
+    c.window_rows = std::max(window_rows, c.gather_lens.back());
+    if (ratio > 1) c.compressed_rows = std::max(compressed_rows, length / ratio);
+    return c;
   }
+
+  uint32_t Tokens() const { return query_starts.back() - query_starts.front(); }
 
   runtime::ChunkCounts Counts() const {
-    return {{"chunk.requests", seq_lens_.size()},
+    return {{"chunk.requests", seq_lens.size()},
             {"chunk.tokens", Tokens()},
-            {"chunk.keys", key_starts_.back()},
-            {"chunk.window_offset", compressed_rows_},
-            {"chunk.request_rows", compressed_rows_ + window_rows_},
-            {"chunk.rows", rows_}};
+            {"chunk.keys", key_starts.back()},
+            {"chunk.window_offset", compressed_rows},
+            {"chunk.request_rows", compressed_rows + window_rows},
+            {"chunk.rows", rows}};
   }
 
-  Chunk Finish(const Batch& batch) const {
-    Chunk chunk = {.first_request = first_request_,
-                   .requests = static_cast<uint32_t>(seq_lens_.size()),
-                   .first_token = static_cast<uint32_t>(query_starts_.front()),
+  Chunk Finish(const Batch& batch, uint32_t first_request) const {
+    Chunk chunk = {.first_request = first_request,
+                   .requests = static_cast<uint32_t>(seq_lens.size()),
+                   .first_token = query_starts.front(),
                    .tokens = Tokens(),
-                   .key_starts = key_starts_};
-    chunk.values = Cut(batch, chunk.first_token, chunk.tokens);
+                   .key_starts = {key_starts.begin(), key_starts.end()},
+                   .values = Cut(batch, query_starts.front(), Tokens())};
     chunk.values.insert({
-        {"chunk.seq_lens", Inline(seq_lens_)},
-        {"chunk.key_starts", Inline(key_starts_)},
-        {"chunk.query_starts", Inline(query_starts_)},
-        {"chunk.gather_lens", Inline(gather_lens_)},
-        {"chunk.row_starts", Inline(row_starts_)},
+        {"chunk.seq_lens", InlineTensor(v1::DATA_TYPE_INT32, seq_lens)},
+        {"chunk.key_starts", InlineTensor(v1::DATA_TYPE_INT32, key_starts)},
+        {"chunk.query_starts", InlineTensor(v1::DATA_TYPE_INT32, query_starts)},
+        {"chunk.gather_lens", InlineTensor(v1::DATA_TYPE_INT32, gather_lens)},
+        {"chunk.row_starts", InlineTensor(v1::DATA_TYPE_INT32, row_starts)},
     });
     for (const auto& [name, count] : Counts())
       chunk.values.emplace(name, static_cast<uint32_t>(count));
     return chunk;
   }
 
- private:
-  uint32_t Tokens() const { return query_starts_.back() - query_starts_.front(); }
-
-  const v1::Model* model_;
-  const v1::Layer* layer_;
-  uint32_t first_request_;
-  std::vector<int32_t> query_starts_;
-  std::vector<int32_t> row_starts_;
-  std::vector<int32_t> seq_lens_;
-  std::vector<int32_t> gather_lens_;
-  std::vector<int32_t> key_starts_ = {0};
-  uint64_t rows_ = 0;
-  uint32_t compressed_rows_ = 0;
-  uint32_t window_rows_ = 0;
+  std::vector<uint32_t> query_starts;
+  std::vector<uint32_t> row_starts;
+  std::vector<uint32_t> seq_lens;
+  std::vector<uint32_t> gather_lens;
+  std::vector<uint32_t> key_starts = {0};
+  uint64_t rows = 0;
+  uint32_t compressed_rows = 0;
+  uint32_t window_rows = 0;
 };
 
 }  // namespace
@@ -239,14 +222,14 @@ absl::StatusOr<std::vector<Chunk>> Layers::Chunks(uint32_t layer, const Batch& b
   std::vector<Chunk> chunks;
   uint32_t token = DecodeTokens(batch);
   for (uint32_t b = batch.decode_requests; b < batch.tokens.size();) {
-    ChunkBuilder chunk(model(), *found, b, token);
+    const uint32_t first = b;
+    ChunkValues chunk = {.query_starts = {token}};
     for (; b < batch.tokens.size(); token += batch.tokens[b++]) {
-      ChunkBuilder larger = chunk;
-      larger.Add(batch.starts[b], batch.tokens[b]);
-      if (runtime::ChunkBytes(*found, larger.Counts()) > bytes && !chunk.empty()) break;
+      auto larger = chunk.With(model().config(), found->ratio(), batch.starts[b], batch.tokens[b]);
+      if (runtime::ChunkBytes(*found, larger.Counts()) > bytes && b > first) break;
       chunk = std::move(larger);
     }
-    chunks.push_back(chunk.Finish(batch));
+    chunks.push_back(chunk.Finish(batch, first));
   }
   return chunks;
 }

@@ -8,8 +8,6 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kRopeWidth;
-
 // How far YaRN moves frequency `i` from the original (0) to the stretched one (1).
 double YarnRamp(const v1::RopeSpec& spec, int i) {
   const v1::Yarn& yarn = spec.yarn();
@@ -26,7 +24,14 @@ double YarnRamp(const v1::RopeSpec& spec, int i) {
   return std::clamp((i - low) / (high - low), 0.0, 1.0);
 }
 
-void Check(const v1::BuildRopeTable& op, Checker& c) {
+// 1 if it is not set.
+double OptionalFactor(Checker& c, Field field, double value) {
+  c.Require(value == 0 || (value > 1e-9 && value < 1e9), field,
+            "is %g, but must be from 1e-9 to 1e9", value);
+  return value != 0 ? value : 1;
+}
+
+const bool kBuildRopeTable = RegisterCheck([](const v1::BuildRopeTable& op, Checker& c) {
   const v1::RopeSpec& spec = op.spec();
   const v1::Yarn& yarn = spec.yarn();
   kernels::BuildRopeTable p = {};
@@ -38,19 +43,11 @@ void Check(const v1::BuildRopeTable& op, Checker& c) {
     c.Require(yarn.factor() >= 1 && std::isfinite(yarn.factor()), "spec.yarn.factor",
               "is %g, but must be at least 1", yarn.factor());
     c.InRange("spec.yarn.original_max_positions", yarn.original_max_positions(), 1, INT32_MAX);
-    for (const auto& [field, beta] : {std::pair("spec.yarn.beta_fast", yarn.beta_fast()),
-                                      std::pair("spec.yarn.beta_slow", yarn.beta_slow())}) {
-      c.Require(beta == 0 || (beta > 1e-9 && beta < 1e9), field,
-                "is %g, but must be from 1e-9 to 1e9", beta);
-    }
+    OptionalFactor(c, "spec.yarn.beta_fast", yarn.beta_fast());
+    OptionalFactor(c, "spec.yarn.beta_slow", yarn.beta_slow());
   }
-  const auto or_one = [&](const char* field, double value) {
-    c.Require(value == 0 || (value > 1e-9 && value < 1e9), field,
-              "is %g, but must be from 1e-9 to 1e9", value);
-    return value != 0 ? value : 1;
-  };
-  p.amplitude = or_one("spec.amplitude", spec.amplitude());
-  const double stretch = or_one("spec.linear_factor", spec.linear_factor());
+  p.amplitude = OptionalFactor(c, "spec.amplitude", spec.amplitude());
+  const double stretch = OptionalFactor(c, "spec.linear_factor", spec.linear_factor());
   p.out = c.Out("table_out", op.table_out(), {kFp32}, {p.positions, kRopeWidth}).rows();
   if (!c.ok()) return;
   for (int i = 0; i < kernels::BuildRopeTable::kPairs; ++i) {
@@ -60,9 +57,7 @@ void Check(const v1::BuildRopeTable& op, Checker& c) {
                            : frequency;
   }
   c.Emit(p);
-}
-
-const bool kBuildRopeTable = RegisterCheck<v1::BuildRopeTable, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

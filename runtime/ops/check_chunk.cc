@@ -4,7 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-void Check(const v1::CheckChunk& op, Checker& c) {
+const bool kCheckChunk = RegisterCheck([](const v1::CheckChunk& op, Checker& c) {
   Size tokens = Size::Tokens(), batch = Size::Requests();
   kernels::CheckChunk p = {};
   p.positions = Int64sIn(c, "positions", op.positions(), tokens);
@@ -17,9 +17,7 @@ void Check(const v1::CheckChunk& op, Checker& c) {
   p.valid_out =
       c.Out("valid_out", op.valid_out(), {kInt64}, {tokens}, Checker::kElements).vector<int64_t>();
   if (p.items() > 0) c.Emit(p);
-}
-
-const bool kCheckChunk = RegisterCheck<v1::CheckChunk, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,14 +4,12 @@
 namespace attnprep::runtime {
 namespace {
 
-void Check(const v1::ClearIndices& op, Checker& c) {
+const bool kClearIndices = RegisterCheck([](const v1::ClearIndices& op, Checker& c) {
   Size tokens = Size::Tokens(), columns("columns", kMaxColumns);
   c.Require(Given(op.indices_out()), "indices_out", "is missing");
   const Bound out = c.Out("indices_out", op.indices_out(), {kInt32}, {tokens, columns});
   if (out.data) c.Emit(kernels::ClearIndices{*tokens, *columns, out.rows()});
-}
-
-const bool kClearIndices = RegisterCheck<v1::ClearIndices, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,10 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kIndexWidth;
-using kernels::kKvWidth;
-
-void Check(const v1::Compress& op, Checker& c) {
+const bool kCompress = RegisterCheck([](const v1::Compress& op, Checker& c) {
   Size tokens = Size::Tokens();
   kernels::Compress p = {};
   if (!c.Require(op.ratio() == 4 || op.ratio() == 128, "ratio", "is %d, but must be 4 or 128",
@@ -29,9 +26,7 @@ void Check(const v1::Compress& op, Checker& c) {
   p.kv_gain = 1 / KvScale(c, op, p.pages);
   p.groups = GroupsIn(c, op, tokens, op.ratio(), overlap, 2 * projected);
   if (*tokens > 0) c.Emit(p);
-}
-
-const bool kCompress = RegisterCheck<v1::Compress, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

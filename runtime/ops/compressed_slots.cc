@@ -4,7 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-void Check(const v1::CompressedSlots& op, Checker& c) {
+const bool kCompressedSlots = RegisterCheck([](const v1::CompressedSlots& op, Checker& c) {
   Size tokens = Size::Tokens();
   kernels::CompressedSlots p = {};
   p.positions = Int64sIn(c, "positions", op.positions(), tokens);
@@ -13,9 +13,7 @@ void Check(const v1::CompressedSlots& op, Checker& c) {
   p.out =
       c.Out("slots_out", op.slots_out(), {kInt64}, {tokens}, Checker::kElements).vector<int64_t>();
   if (*tokens > 0) c.Emit(p);
-}
-
-const bool kCompressedSlots = RegisterCheck<v1::CompressedSlots, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

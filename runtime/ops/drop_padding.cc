@@ -4,7 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-void Check(const v1::DropPadding& op, Checker& c) {
+const bool kDropPadding = RegisterCheck([](const v1::DropPadding& op, Checker& c) {
   Size tokens = Size::Tokens();
   kernels::DropPadding p = {};
   p.slots = Int64sIn(c, "slots", op.slots(), tokens);
@@ -13,9 +13,7 @@ void Check(const v1::DropPadding& op, Checker& c) {
   p.out =
       c.Out("slots_out", op.slots_out(), {kInt64}, {tokens}, Checker::kElements).vector<int64_t>();
   if (*tokens > 0) c.Emit(p);
-}
-
-const bool kDropPadding = RegisterCheck<v1::DropPadding, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

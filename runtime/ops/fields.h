@@ -8,6 +8,10 @@
 
 namespace attnprep::runtime {
 
+using kernels::kIndexWidth;
+using kernels::kKvWidth;
+using kernels::kRopeWidth;
+
 inline constexpr v1::DataType kBf16 = v1::DATA_TYPE_BFLOAT16;
 inline constexpr v1::DataType kFp16 = v1::DATA_TYPE_FLOAT16;
 inline constexpr v1::DataType kFp32 = v1::DATA_TYPE_FLOAT32;
@@ -94,8 +98,8 @@ void RotationIn(Checker& c, const Op& op, Size& tokens, Params& p) {
 template <typename Op>
 kernels::Norm LayerNormIn(Checker& c, const Op& op) {
   if (!Given(op.norm_weight()) && !Given(op.norm_bias())) return {};
-  return {WeightIn(c, "norm_weight", op.norm_weight(), kernels::kIndexWidth),
-          WeightIn(c, "norm_bias", op.norm_bias(), kernels::kIndexWidth), Epsilon(c, op.eps())};
+  return {WeightIn(c, "norm_weight", op.norm_weight(), kIndexWidth),
+          WeightIn(c, "norm_bias", op.norm_bias(), kIndexWidth), Epsilon(c, op.eps())};
 }
 
 // For the operations whose formulas always round on the way.

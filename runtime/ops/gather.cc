@@ -37,7 +37,7 @@ kernels::GatherKv GatherKvIn(Checker& c, const Op& op, RowSource::Kind kind, Siz
   return p;
 }
 
-void Check(const v1::GatherPadded& op, Checker& c) {
+const bool kGatherPadded = RegisterCheck([](const v1::GatherPadded& op, Checker& c) {
   Size batch = Size::Requests(), rows = OutputRows(c, "out_rows", op.out_rows(), op.out());
   kernels::GatherKv p = GatherKvIn(c, op, RowSource::Kind::kPadded, batch);
   p.source.gather_lens = OptionalInt32sIn(c, "gather_lens", op.gather_lens(), batch);
@@ -50,9 +50,9 @@ void Check(const v1::GatherPadded& op, Checker& c) {
   p.source.rows = *batch * *rows;
   p.source.request_rows = kernels::Divisor(*rows);
   c.Emit(p);
-}
+});
 
-void Check(const v1::GatherPacked& op, Checker& c) {
+const bool kGatherPacked = RegisterCheck([](const v1::GatherPacked& op, Checker& c) {
   Size batch = Size::Requests(), rows = OutputRows(c, "rows", op.rows(), op.out());
   kernels::GatherKv p = GatherKvIn(c, op, RowSource::Kind::kPacked, batch);
   p.source.starts = Int32sIn(c, "row_starts", op.row_starts(), batch);
@@ -60,9 +60,9 @@ void Check(const v1::GatherPacked& op, Checker& c) {
   p.out = c.Out("out", op.out(), {kBf16}, {rows, p.pages.width}).rows();
   p.source.rows = *rows;
   if (*rows > 0 && *batch > 0) c.Emit(p);
-}
+});
 
-void Check(const v1::GatherIndexKeys& op, Checker& c) {
+const bool kGatherIndexKeys = RegisterCheck([](const v1::GatherIndexKeys& op, Checker& c) {
   kernels::GatherIndexKeys p = {};
   p.pages = IndexView(c, op.view(), Checker::kRead);
   Size rows("rows", kMaxRows);
@@ -91,11 +91,7 @@ void Check(const v1::GatherIndexKeys& op, Checker& c) {
   p.scales_out = scales.rows();
   p.source.rows = *rows;
   if (*rows > 0) c.Emit(p);
-}
-
-const bool kGatherPadded = RegisterCheck<v1::GatherPadded, Check>();
-const bool kGatherPacked = RegisterCheck<v1::GatherPacked, Check>();
-const bool kGatherIndexKeys = RegisterCheck<v1::GatherIndexKeys, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

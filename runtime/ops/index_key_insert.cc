@@ -4,9 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kIndexWidth;
-
-void Check(const v1::IndexKeyInsert& op, Checker& c) {
+const bool kIndexKeyInsert = RegisterCheck([](const v1::IndexKeyInsert& op, Checker& c) {
   Size tokens = Size::Tokens();
   kernels::IndexKeyInsert p = {};
   p.k = c.In("k", op.k(), {kBf16}, {tokens, kIndexWidth}).rows();
@@ -16,9 +14,7 @@ void Check(const v1::IndexKeyInsert& op, Checker& c) {
   RotationIn(c, op, tokens, p);
   c.CountTokens(*tokens);
   if (p.slots.size > 0) c.Emit(p);
-}
-
-const bool kIndexKeyInsert = RegisterCheck<v1::IndexKeyInsert, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -21,6 +21,11 @@ Bound IndicesIn(Checker& c, Field field, const v1::Tensor& tensor, Size& tokens,
   return indices;
 }
 
+void RowsOut(Checker& c, Field field, const v1::Tensor& tensor, Size& tokens, IndexMap& p,
+             const Bound* in_place = nullptr) {
+  p.out = c.Out(field, tensor, {kInt32}, {tokens, p.columns}, Checker::kElements, in_place).rows();
+}
+
 void Emit(Checker& c, const Size& tokens, IndexMap& p) {
   p.tokens = *tokens;
   if (*tokens > 0) c.Emit(p);
@@ -34,9 +39,7 @@ void TopKOut(Checker& c, const Op& op, const Bound& indices, Size& tokens, Index
   p.translated_tokens = *tokens;
   p.columns =
       kernels::RoundUp(p.top_k, std::max(c.InRange("pad_to", op.pad_to(), 0, kMaxColumns), 1));
-  p.out = c.Out("slots_out", op.slots_out(), {kInt32}, {tokens, p.columns}, Checker::kElements,
-                &indices)
-              .rows();
+  RowsOut(c, "slots_out", op.slots_out(), tokens, p, &indices);
   p.lengths = Int32sOut(c, "lengths_out", op.lengths_out(), tokens);
 }
 
@@ -52,16 +55,16 @@ void ContextParallelIn(Checker& c, const v1::ContextParallel& parallel, IndexMap
   p.rank_stride = c.InRange("context_parallel.rank_stride", parallel.rank_stride(), 0, INT32_MAX);
 }
 
-void Check(const v1::GlobalTopK& op, Checker& c) {
+const bool kGlobalTopK = RegisterCheck([](const v1::GlobalTopK& op, Checker& c) {
   Size tokens = Size::Tokens();
   IndexMap p = {.kind = IndexMap::Kind::kTopK, .compact = true};
   const Bound indices = IndicesIn(c, "indices", op.indices(), tokens, p);
   LookupIn(c, op, tokens, p);
   TopKOut(c, op, indices, tokens, p);
   Emit(c, tokens, p);
-}
+});
 
-void Check(const v1::RemapIndices& op, Checker& c) {
+const bool kRemapIndices = RegisterCheck([](const v1::RemapIndices& op, Checker& c) {
   Size tokens = Size::Tokens(), prefills = Size::Requests();
   IndexMap p = {.kind = IndexMap::Kind::kTopK, .compact = op.compact()};
   const Bound indices = IndicesIn(c, "indices", op.indices(), tokens, p);
@@ -84,9 +87,9 @@ void Check(const v1::RemapIndices& op, Checker& c) {
   if (apart) p.safe_lengths = Int32sOut(c, "safe_lengths_out", op.safe_lengths_out(), tokens);
   if (op.raise_lengths()) std::swap(p.lengths, p.safe_lengths);
   Emit(c, tokens, p);
-}
+});
 
-void Check(const v1::WindowIndices& op, Checker& c) {
+const bool kWindowIndices = RegisterCheck([](const v1::WindowIndices& op, Checker& c) {
   Size tokens = Size::Tokens();
   IndexMap p = {.kind = IndexMap::Kind::kWindow, .compact = true};
   p.positions = Int64sIn(c, "positions", op.positions(), tokens);
@@ -97,9 +100,9 @@ void Check(const v1::WindowIndices& op, Checker& c) {
               .rows();
   p.lengths = Int32sOut(c, "lengths_out", op.lengths_out(), tokens);
   Emit(c, tokens, p);
-}
+});
 
-void Check(const v1::CompressedIndices& op, Checker& c) {
+const bool kCompressedIndices = RegisterCheck([](const v1::CompressedIndices& op, Checker& c) {
   Size tokens = Size::Tokens();
   IndexMap p = {.kind = IndexMap::Kind::kCompressed, .compact = true};
   p.positions = Int64sIn(c, "positions", op.positions(), tokens);
@@ -107,13 +110,12 @@ void Check(const v1::CompressedIndices& op, Checker& c) {
   p.translated_tokens = *tokens - c.InRange("prefill_tokens", op.prefill_tokens(), 0, *tokens);
   p.ratio = RatioIn(c, op.ratio());
   p.columns = c.InRange("width", op.width(), 1, kMaxColumns);
-  p.out =
-      c.Out("slots_out", op.slots_out(), {kInt32}, {tokens, p.columns}, Checker::kElements).rows();
+  RowsOut(c, "slots_out", op.slots_out(), tokens, p);
   p.lengths = Int32sOut(c, "lengths_out", op.lengths_out(), tokens);
   Emit(c, tokens, p);
-}
+});
 
-void Check(const v1::CombineTopKWindow& op, Checker& c) {
+const bool kCombineTopKWindow = RegisterCheck([](const v1::CombineTopKWindow& op, Checker& c) {
   Size tokens = Size::Tokens(), batch = Size::Requests();
   IndexMap p = {.kind = IndexMap::Kind::kCombined};
   if (Given(op.indices())) {
@@ -131,30 +133,21 @@ void Check(const v1::CombineTopKWindow& op, Checker& c) {
   p.request_rows = c.InRange("request_rows", op.request_rows(), 0, INT32_MAX / std::max(*batch, 1));
   p.window_offset = c.InRange("window_offset", op.window_offset(), 0, p.request_rows);
   p.columns = kernels::RoundUp(p.top_k + p.window, kPrefillColumns);
-  p.out = c.Out("indices_out", op.indices_out(), {kInt32}, {tokens, p.columns}, Checker::kElements)
-              .rows();
+  RowsOut(c, "indices_out", op.indices_out(), tokens, p);
   p.lengths = Int32sOut(c, "lengths_out", op.lengths_out(), tokens);
   Emit(c, tokens, p);
-}
+});
 
-void Check(const v1::ExpandPools& op, Checker& c) {
+const bool kExpandPools = RegisterCheck([](const v1::ExpandPools& op, Checker& c) {
   Size tokens = Size::Tokens();
   IndexMap p = {.kind = IndexMap::Kind::kPools};
   IndicesIn(c, "pools", op.pools(), tokens, p);
   p.positions = Int64sIn(c, "positions", op.positions(), tokens);
   p.live = ValidIn(c, op.valid(), tokens);
   p.columns = kernels::RoundUp(4 * p.top_k + 3, kPrefillColumns);
-  p.out = c.Out("indices_out", op.indices_out(), {kInt32}, {tokens, p.columns}, Checker::kElements)
-              .rows();
+  RowsOut(c, "indices_out", op.indices_out(), tokens, p);
   Emit(c, tokens, p);
-}
-
-const bool kGlobalTopK = RegisterCheck<v1::GlobalTopK, Check>();
-const bool kRemapIndices = RegisterCheck<v1::RemapIndices, Check>();
-const bool kWindowIndices = RegisterCheck<v1::WindowIndices, Check>();
-const bool kCompressedIndices = RegisterCheck<v1::CompressedIndices, Check>();
-const bool kCombineTopKWindow = RegisterCheck<v1::CombineTopKWindow, Check>();
-const bool kExpandPools = RegisterCheck<v1::ExpandPools, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

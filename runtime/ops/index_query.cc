@@ -8,9 +8,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kIndexWidth;
-
-void Check(const v1::IndexQuery& op, Checker& c) {
+const bool kIndexQuery = RegisterCheck([](const v1::IndexQuery& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
   kernels::IndexQuery p = {};
   p.q = c.In("q", op.q(), {kBf16}, {tokens, heads, kIndexWidth}).rows();
@@ -47,9 +45,7 @@ void Check(const v1::IndexQuery& op, Checker& c) {
   p.tokens = *tokens;
   p.heads = *heads;
   if (p.q.data) c.Emit(p);
-}
-
-const bool kIndexQuery = RegisterCheck<v1::IndexQuery, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,7 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-void Check(const v1::MaskEmptyRows& op, Checker& c) {
+const bool kMaskEmptyRows = RegisterCheck([](const v1::MaskEmptyRows& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads(), width("values", 1 << 16);
   kernels::MaskEmptyRows p = {};
   p.lengths = Int32sIn(c, "lengths", op.lengths(), tokens);
@@ -22,9 +22,7 @@ void Check(const v1::MaskEmptyRows& op, Checker& c) {
   p.heads = *heads;
   p.head_bytes = 2 * *width;
   if (p.lse.data || p.attention.data) c.Emit(p);
-}
-
-const bool kMaskEmptyRows = RegisterCheck<v1::MaskEmptyRows, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,10 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kKvWidth;
-using kernels::kRopeWidth;
-
-void Check(const v1::MlaInsert& op, Checker& c) {
+const bool kMlaInsert = RegisterCheck([](const v1::MlaInsert& op, Checker& c) {
   Size tokens = Size::Tokens();
   kernels::MlaInsert p = {};
   p.latent = c.In("latent", op.latent(), {kBf16}, {tokens, kKvWidth}).rows();
@@ -38,9 +35,7 @@ void Check(const v1::MlaInsert& op, Checker& c) {
   p.tokens = p.latent_out.data || p.k_rope_out.data ? *tokens : p.slots.size;
   c.CountTokens(*tokens);
   if (p.tokens > 0) c.Emit(p);
-}
-
-const bool kMlaInsert = RegisterCheck<v1::MlaInsert, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMaxMovedViews = 1024;
 
-void Check(const v1::MoveRows& op, Checker& c) {
+const bool kMoveRows = RegisterCheck([](const v1::MoveRows& op, Checker& c) {
   Size pairs("slots", kMaxTokens);
   const kernels::Int64s sources = Int64sIn(c, "sources", op.sources(), pairs);
   const kernels::Int64s destinations = Int64sIn(c, "destinations", op.destinations(), pairs);
@@ -45,9 +45,7 @@ void Check(const v1::MoveRows& op, Checker& c) {
       c.Emit(part);
     }
   }
-}
-
-const bool kMoveRows = RegisterCheck<v1::MoveRows, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,10 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kKvWidth;
-using kernels::kRopeWidth;
-
-void Check(const v1::PackQuery& op, Checker& c) {
+const bool kPackQuery = RegisterCheck([](const v1::PackQuery& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
   kernels::PackQuery p = {};
   p.q_nope = c.In("q_nope", op.q_nope(), {kBf16}, {tokens, heads, kKvWidth}).rows();
@@ -33,9 +30,7 @@ void Check(const v1::PackQuery& op, Checker& c) {
   p.tokens = *tokens;
   p.heads = *heads;
   if (p.q_out.data) c.Emit(p);
-}
-
-const bool kPackQuery = RegisterCheck<v1::PackQuery, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,9 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kIndexWidth;
-
-void Check(const v1::PoolIndexKeys& op, Checker& c) {
+const bool kPoolIndexKeys = RegisterCheck([](const v1::PoolIndexKeys& op, Checker& c) {
   constexpr int kRatio = 4;
   Size tokens = Size::Tokens();
   kernels::PoolIndexKeys p = {};
@@ -18,9 +16,7 @@ void Check(const v1::PoolIndexKeys& op, Checker& c) {
   RefuseRoundOnce(c, p.pages);
   p.groups = GroupsIn(c, op, tokens, kRatio, false, 2 * kIndexWidth);
   if (*tokens > 0) c.Emit(p);
-}
-
-const bool kPoolIndexKeys = RegisterCheck<v1::PoolIndexKeys, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,9 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kKvWidth;
-
-void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
+const bool kQNormRopeKvInsert = RegisterCheck([](const v1::QNormRopeKvInsert& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
   kernels::QNormRopeKvInsert p = {};
   const bool has_q = Given(op.q()), has_kv = Given(op.kv());
@@ -50,9 +48,7 @@ void Check(const v1::QNormRopeKvInsert& op, Checker& c) {
   p.half = dtype == kFp16 ? kernels::Half::kFp16 : kernels::Half::kBf16;
   c.CountTokens(*tokens);
   if (p.q_out.data || p.slots.size > 0) c.Emit(p);
-}
-
-const bool kQNormRopeKvInsert = RegisterCheck<v1::QNormRopeKvInsert, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -18,13 +18,18 @@ inline absl::flat_hash_map<std::type_index, AnyCheck>& Checks() {
   return *checks;
 }
 
-// `kCheck` checks the fields of a message, and emits its kernels.
-template <typename Op, void (*kCheck)(const Op&, Checker&)>
-bool RegisterCheck() {
+// `Check` is a lambda (const v1::Message& op, Checker& c) that checks the fields of a message, and
+// emits its kernels.
+template <typename Check, typename Op>
+bool RegisterCheck(void (Check::*)(const Op&, Checker&) const) {
   const AnyCheck check = [](const google::protobuf::Message& op, Checker& c) {
-    kCheck(static_cast<const Op&>(op), c);
+    Check()(static_cast<const Op&>(op), c);
   };
   return Checks().emplace(typeid(Op), check).second;
+}
+template <typename Check>
+bool RegisterCheck(Check) {
+  return RegisterCheck(&Check::operator());
 }
 
 }  // namespace attnprep::runtime

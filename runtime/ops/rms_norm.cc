@@ -4,7 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-void Check(const v1::RmsNorm& op, Checker& c) {
+const bool kRmsNorm = RegisterCheck([](const v1::RmsNorm& op, Checker& c) {
   Size tokens = Size::Tokens(), width("columns", kernels::RmsNorm::kMaxWidth);
   kernels::RmsNorm p = {};
   p.x = c.In("x", op.x(), {kBf16}, {tokens, width}).rows();
@@ -15,9 +15,7 @@ void Check(const v1::RmsNorm& op, Checker& c) {
   p.tokens = *tokens;
   p.width = *width;
   if (p.out.data) c.Emit(p);
-}
-
-const bool kRmsNorm = RegisterCheck<v1::RmsNorm, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -4,9 +4,7 @@
 namespace attnprep::runtime {
 namespace {
 
-using kernels::kRopeWidth;
-
-void Check(const v1::RotateQuery& op, Checker& c) {
+const bool kRotateQuery = RegisterCheck([](const v1::RotateQuery& op, Checker& c) {
   Size tokens = Size::Tokens(), heads = Size::Heads();
   kernels::RotateQuery p = {};
   const Bound q = c.In("q_rope", op.q_rope(), {kBf16}, {tokens, heads, kRopeWidth});
@@ -18,9 +16,7 @@ void Check(const v1::RotateQuery& op, Checker& c) {
   p.tokens = *tokens;
   p.heads = *heads;
   if (p.q_out.data) c.Emit(p);
-}
-
-const bool kRotateQuery = RegisterCheck<v1::RotateQuery, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

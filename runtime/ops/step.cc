@@ -49,16 +49,13 @@ kernels::StepBuffers BuffersIn(Checker& c, const Op& op) {
   return p;
 }
 
-void Check(const v1::BeginStep& op, Checker& c) {
+const bool kBeginStep = RegisterCheck([](const v1::BeginStep& op, Checker& c) {
   c.Emit(kernels::BeginStep{BuffersIn(c, op), op.step()});
-}
+});
 
-void Check(const v1::EndStep& op, Checker& c) {
+const bool kEndStep = RegisterCheck([](const v1::EndStep& op, Checker& c) {
   c.Emit(kernels::EndStep{BuffersIn(c, op), op.own_kernels()});
-}
-
-const bool kBeginStep = RegisterCheck<v1::BeginStep, Check>();
-const bool kEndStep = RegisterCheck<v1::EndStep, Check>();
+});
 
 }  // namespace
 }  // namespace attnprep::runtime

@@ -71,8 +71,7 @@ const PoolView* LayerBuilder::Find(std::string_view role) const {
 }
 
 void LayerBuilder::CheckChunk(v1::OpTemplate& list) {
-  Op op(list, "check_chunk");
-  op->mutable_check_chunk();
+  Op<v1::CheckChunk> op(list);
   op.In("positions").In("token_to_request");
   // In a window tokens need no slot, as an engine may give none to those that fall out of it.
   if (Main().pool == kContextPoolName) op.Slots(Main(), "valid");

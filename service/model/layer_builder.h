@@ -52,23 +52,15 @@ class LayerBuilder {
   const PoolView* Find(std::string_view role) const;
 
   // The holes that operations share.
-  Op& Rotate(Op& op) const { return op.In("positions").In("rope_table", layer_.rope_table()); }
-  void IfFp8(Op& op, std::string_view scale) const {
+  auto& Rotate(auto& op) const { return op.In("positions").In("rope_table", layer_.rope_table()); }
+  void IfFp8(auto& op, std::string_view scale) const {
     if (spec().kv_format() == v1::PAGE_FORMAT_FP8) op.Optional(scale, scale);
   }
-  // One table serves all views of a pool, so the size of its entries is in tokens.
-  template <typename Message>
-  static Op& Lookup(Op& op, Message& m, const PoolView& view) {
-    if (view.ratio > 1) m.mutable_block_table()->set_ratio(view.ratio);
-    return op.View(m.mutable_view(), view).Table(view);
+  auto& IndexMap(auto& op, const PoolView& view) const {
+    return op.Lookup(view).In("token_to_request").Slots(Main(), "valid");
   }
-  template <typename Message>
-  Op& IndexMap(Op& op, Message& m, const PoolView& view) const {
-    return Lookup(op, m, view).In("token_to_request").Slots(Main(), "valid");
-  }
-  template <typename Message>
-  void Gather(Op& op, Message& m, const PoolView& view) const {
-    Lookup(op, m, view).Out("out", "gathered_kv");
+  void Gather(auto& op, const PoolView& view) const {
+    op.Lookup(view).Out("out", "gathered_kv");
     op.In("requests", "table_rows").In("seq_lens", "chunk.seq_lens");
     IfFp8(op, "kv_scale");
   }

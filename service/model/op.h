@@ -20,12 +20,18 @@ struct PoolView {
 };
 
 // Adds an operation to a template, and then its holes. Fields are dotted paths within it.
+template <typename Message>
 class Op {
  public:
-  Op(v1::OpTemplate& list, std::string_view kind)
-      : list_(list), kind_(kind), index_(list.ops_size()), op_(*list.add_ops()) {}
+  explicit Op(v1::OpTemplate& list) : list_(list), index_(list.ops_size()) {
+    for (int i = 0; kind_ == nullptr || kind_->message_type() != Message::descriptor(); ++i) {
+      kind_ = v1::Operation::descriptor()->field(i);
+    }
+    message_ = static_cast<Message*>(
+        v1::Operation::GetReflection()->MutableMessage(list.add_ops(), kind_));
+  }
 
-  v1::Operation* operator->() { return &op_; }
+  Message* operator->() { return message_; }
 
   Op& In(std::string_view field, std::string_view name) {
     Hole(field, name);
@@ -47,10 +53,14 @@ class Op {
     hole.set_output(true);
     return *this;
   }
-  // `ref` is the operation's ViewRef at `field`.
-  Op& View(v1::ViewRef* ref, const PoolView& view, std::string_view field = "view") {
-    ref->set_name(view.view.name());
-    return Own(absl::StrCat(field, ".cache"), "cache");
+  Op& View(const PoolView& view) {
+    message_->mutable_view()->set_name(view.view.name());
+    return Own("view.cache", "cache");
+  }
+  // One table serves all views of a pool, so the size of its entries is in tokens.
+  Op& Lookup(const PoolView& view) {
+    if (view.ratio > 1) message_->mutable_block_table()->set_ratio(view.ratio);
+    return View(view).Table(view);
   }
   Op& Table(const PoolView& view, std::string_view field = "block_table") {
     return In(field, absl::StrCat(view.pool, ".table"));
@@ -63,16 +73,16 @@ class Op {
   v1::Hole& Hole(std::string_view field, std::string_view name) {
     v1::Hole& hole = *list_.add_holes();
     hole.set_op(index_);
-    hole.add_path(kind_);
+    hole.add_path(kind_->name());
     for (const std::string_view part : absl::StrSplit(field, '.')) hole.add_path(part);
     hole.set_name(name);
     return hole;
   }
 
   v1::OpTemplate& list_;
-  const std::string_view kind_;
   const int index_;
-  v1::Operation& op_;
+  const google::protobuf::FieldDescriptor* kind_ = nullptr;
+  Message* message_;
 };
 
 }  // namespace attnprep::service

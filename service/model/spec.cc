@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/text.h"
 #include "service/model/config.h"
 #include "service/model/config_keys.h"
 #include "service/model/family.h"
@@ -25,19 +26,8 @@ absl::StatusOr<v1::ModelConfig> ReadSource(const v1::ModelSpec& spec) {
   }
   absl::StatusOr<v1::ModelConfig> config =
       spec.has_preset() ? PresetConfig(spec.preset()) : ParseModelConfig(spec.config_json());
-  if (config.ok()) return config;
-  return absl::InvalidArgumentError(
-      absl::StrCat(spec.has_preset() ? "preset " : "config_json ", config.status().message()));
-}
-
-// Returns `value`, or `fallback` for 0. Puts the first value outside its range into `status`.
-uint32_t Complete(std::string_view field, uint32_t value, uint32_t fallback, uint32_t least,
-                  uint32_t most, absl::Status& status) {
-  if (value == 0) return fallback;
-  if (value >= least && value <= most) return value;
-  status.Update(absl::InvalidArgumentError(
-      absl::StrCat(field, " is ", value, ", but must be from ", least, " to ", most)));
-  return fallback;
+  ABSL_RETURN_IF_ERROR(Prefixed(spec.has_preset() ? "preset " : "config_json ", config.status()));
+  return config;
 }
 
 absl::Status CompleteFormats(const v1::ModelConfig& config, v1::ModelSpec& spec) {
@@ -102,10 +92,18 @@ absl::StatusOr<v1::Model> CompleteSpec(const v1::ModelSpec& given) {
   spec.DiscardUnknownFields();
   ABSL_RETURN_IF_ERROR(CompleteFormats(config, spec));
 
-  absl::Status status;
+  absl::Status status;  // Of the first value outside its range.
+  const auto complete = [&](std::string_view field, uint32_t value, uint32_t fallback,
+                            uint32_t least, uint32_t most) {
+    if (value == 0) return fallback;
+    if (value >= least && value <= most) return value;
+    status.Update(absl::InvalidArgumentError(
+        absl::StrCat(field, " is ", value, ", but must be from ", least, " to ", most)));
+    return fallback;
+  };
   const uint32_t heads = config.num_attention_heads();
   spec.set_tensor_parallel_size(
-      Complete("tensor_parallel_size", spec.tensor_parallel_size(), 1, 1, heads, status));
+      complete("tensor_parallel_size", spec.tensor_parallel_size(), 1, 1, heads));
   if (heads % spec.tensor_parallel_size() != 0) {
     return absl::InvalidArgumentError(
         absl::StrCat("tensor_parallel_size is ", spec.tensor_parallel_size(),
@@ -115,32 +113,28 @@ absl::StatusOr<v1::Model> CompleteSpec(const v1::ModelSpec& given) {
   // FlashMLA, which reads the packed formats, takes 64 or 128 heads.
   const bool flat =
       spec.kv_format() == v1::PAGE_FORMAT_BF16 || spec.kv_format() == v1::PAGE_FORMAT_FP8;
-  spec.set_padded_heads(Complete("padded_heads", spec.padded_heads(),
+  spec.set_padded_heads(complete("padded_heads", spec.padded_heads(),
                                  flat ? model.heads() : (model.heads() + 63) / 64 * 64,
-                                 model.heads(), 1024, status));
+                                 model.heads(), 1024));
 
   const uint32_t layers = config.layer_types_size();
-  const uint32_t first = Complete("first_layer", spec.first_layer(), 0, 0, layers - 1, status);
+  const uint32_t first = complete("first_layer", spec.first_layer(), 0, 0, layers - 1);
   const uint32_t end = first < config.num_hidden_layers() ? config.num_hidden_layers() : layers;
-  spec.set_layer_count(
-      Complete("layer_count", spec.layer_count(), end - first, 1, layers - first, status));
+  spec.set_layer_count(complete("layer_count", spec.layer_count(), end - first, 1, layers - first));
 
   status.Update(CheckCausal(config, spec));
 
-  spec.set_max_context(Complete("max_context", spec.max_context(), config.max_position_embeddings(),
-                                1, LongestContext(config), status));
-  spec.set_expected_context(Complete("expected_context", spec.expected_context(),
-                                     std::min(8192U, spec.max_context()), 1, spec.max_context(),
-                                     status));
-  spec.set_max_sequences(
-      Complete("max_sequences", spec.max_sequences(), 256, 1, kMaxSequences, status));
-  spec.set_max_step_sequences(Complete("max_step_sequences", spec.max_step_sequences(),
-                                       std::min(512U, spec.max_sequences()), 1, kMaxStepSequences,
-                                       status));
+  spec.set_max_context(complete("max_context", spec.max_context(), config.max_position_embeddings(),
+                                1, LongestContext(config)));
+  spec.set_expected_context(complete("expected_context", spec.expected_context(),
+                                     std::min(8192U, spec.max_context()), 1, spec.max_context()));
+  spec.set_max_sequences(complete("max_sequences", spec.max_sequences(), 256, 1, kMaxSequences));
+  spec.set_max_step_sequences(complete("max_step_sequences", spec.max_step_sequences(),
+                                       std::min(512U, spec.max_sequences()), 1, kMaxStepSequences));
   spec.set_max_step_tokens(
-      Complete("max_step_tokens", spec.max_step_tokens(), 8192, 1, kMaxStepTokens, status));
-  Complete("max_draft_tokens", spec.max_draft_tokens(), 0, 0, kMaxDraftTokens, status);
-  Complete("expected_checkpoints", spec.expected_checkpoints(), 0, 0, kMaxSequences, status);
+      complete("max_step_tokens", spec.max_step_tokens(), 8192, 1, kMaxStepTokens));
+  complete("max_draft_tokens", spec.max_draft_tokens(), 0, 0, kMaxDraftTokens);
+  complete("expected_checkpoints", spec.expected_checkpoints(), 0, 0, kMaxSequences);
   if (spec.budget_bytes() > kMaxBudget) {
     status.Update(absl::InvalidArgumentError(
         absl::StrCat("budget_bytes is ", spec.budget_bytes(), ", but the limit is ", kMaxBudget)));

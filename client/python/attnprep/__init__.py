@@ -7,25 +7,24 @@ import importlib
 from typing import TYPE_CHECKING
 
 from attnprep import v1
-from attnprep._rpc import request_id
-from attnprep.errors import (
-    AbortedError,
-    AlreadyExistsError,
-    DataLossError,
-    DeadlineExceededError,
-    Error,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotExportableError,
-    NotFoundError,
-    OutOfRangeError,
-    ResourceExhaustedError,
-    UnavailableError,
-)
-from attnprep.local import LocalService
-from attnprep.prefixes import Directory
-from attnprep.reporter import StepReporter
-from attnprep.sequences import AsyncSequences, Sequences
+from attnprep._rpc import request_id as request_id
+from attnprep.errors import AbortedError as AbortedError
+from attnprep.errors import AlreadyExistsError as AlreadyExistsError
+from attnprep.errors import DataLossError as DataLossError
+from attnprep.errors import DeadlineExceededError as DeadlineExceededError
+from attnprep.errors import Error as Error
+from attnprep.errors import FailedPreconditionError as FailedPreconditionError
+from attnprep.errors import InvalidArgumentError as InvalidArgumentError
+from attnprep.errors import NotExportableError as NotExportableError
+from attnprep.errors import NotFoundError as NotFoundError
+from attnprep.errors import OutOfRangeError as OutOfRangeError
+from attnprep.errors import ResourceExhaustedError as ResourceExhaustedError
+from attnprep.errors import UnavailableError as UnavailableError
+from attnprep.local import LocalService as LocalService
+from attnprep.prefixes import Directory as Directory
+from attnprep.reporter import StepReporter as StepReporter
+from attnprep.sequences import AsyncSequences as AsyncSequences
+from attnprep.sequences import Sequences as Sequences
 
 __version__ = v1.RELEASE
 
@@ -58,6 +57,7 @@ if TYPE_CHECKING:
     from attnprep.plan import SlowPlanWarning as SlowPlanWarning
     from attnprep.runner import ModelRunner as ModelRunner
 else:
+    __all__ = [name for name, value in globals().items() if callable(value)]
 
     def __getattr__(name: str) -> object:
         if name in ("ops", "reference"):
@@ -68,25 +68,3 @@ else:
 
     def __dir__() -> list[str]:
         return [*__all__, *_NEED_TORCH, "ops", "reference"]
-
-
-__all__ = [
-    "AbortedError",
-    "AlreadyExistsError",
-    "AsyncSequences",
-    "DataLossError",
-    "DeadlineExceededError",
-    "Directory",
-    "Error",
-    "FailedPreconditionError",
-    "InvalidArgumentError",
-    "LocalService",
-    "NotExportableError",
-    "NotFoundError",
-    "OutOfRangeError",
-    "ResourceExhaustedError",
-    "Sequences",
-    "StepReporter",
-    "UnavailableError",
-    "request_id",
-]

@@ -90,12 +90,6 @@ class Connection:
         if self.words[FAILED]:
             raise errors.AbortedError("the service has aborted this connection")
 
-    def _explain(self, error: errors.Error) -> errors.Error:
-        """Why the connection failed says more than that it is unknown."""
-        if isinstance(error, errors.NotFoundError):
-            self.check()
-        return error
-
     def call(self, request: Message, encoded: bytes = b"") -> Any:
         """As `Stubs.call`. It fills in the request's `connection`, if it has one."""
         self.check()
@@ -103,8 +97,9 @@ class Connection:
             request.connection = self.hello.connection
         try:
             return self.stubs.call(request, self.timeout, encoded)
-        except errors.Error as error:
-            raise self._explain(error) from None
+        except errors.NotFoundError:
+            self.check()  # Why the connection failed says more than that it is unknown.
+            raise
 
     def release(self, ids: list[int], after: list[sharing_pb2.Fence] | None = None) -> None:
         """Gives up ids. That fails only if they are gone anyway."""

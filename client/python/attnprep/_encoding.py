@@ -35,6 +35,13 @@ MAX_INLINE_BYTES = 64 << 10
 MAX_REMEMBERED = 4096
 
 
+def memoize(table: dict[Any, Any], key: object, value: object) -> None:
+    """Adds to a table that starts again when it is full."""
+    if len(table) >= MAX_REMEMBERED:
+        table.clear()
+    table[key] = value
+
+
 class Locator:
     """Says where tensors are, and may remember what was made of that."""
 
@@ -175,9 +182,7 @@ class Field:
             return self._encode(value, locator)
         encoded = self._known.get(key)
         if encoded is None:
-            if len(self._known) >= MAX_REMEMBERED:
-                self._known.clear()
-            encoded = self._known[key] = self._encode(value, locator)
+            memoize(self._known, key, encoded := self._encode(value, locator))
         return encoded
 
     def _encode(self, value: Any, locator: Locator) -> bytes:

@@ -14,7 +14,7 @@ import torch
 from google.protobuf.message import Message
 
 from attnprep import _library, errors
-from attnprep._encoding import MAX_REMEMBERED, BlockTable, Locator, field_at, op_header
+from attnprep._encoding import BlockTable, Locator, field_at, memoize, op_header
 from attnprep.ops import Op
 from attnprep.v1 import plans_pb2
 
@@ -22,9 +22,11 @@ _ANY_SIZE = 1 << 57
 _OPS = plans_pb2.Stage.OPS_FIELD_NUMBER
 
 
-class _Region(Locator):
-    def __init__(self, id: int, device: torch.device) -> None:
-        self._id, self._device = id, device
+class Offsets(Locator):
+    """Locates tensors in one region, which starts at the address `start`."""
+
+    def __init__(self, id: int, start: int, device: torch.device) -> None:
+        self.id, self._start, self._device = id, start, device
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
         if tensor.numel() == 0:
@@ -33,7 +35,7 @@ class _Region(Locator):
             raise errors.InvalidArgumentError(
                 f"it is on {tensor.device}, but in-process operations take only {self._device}"
             )
-        return self._id, 0
+        return self.id, tensor.data_ptr() - self._start
 
 
 class Launcher:
@@ -86,9 +88,8 @@ class Launcher:
                 )
             encoded = self._fields.get(key)
             if encoded is None:
-                if len(self._fields) >= MAX_REMEMBERED:
-                    self._fields.clear()
-                field = field_at((*path, name))
-                encoded = self._fields[key] = field.encode(value, _Region(id, self._device))
+                region = Offsets(id, regions[-2] if regions else 0, self._device)
+                encoded = field_at((*path, name)).encode(value, region)
+                memoize(self._fields, key, encoded)
             parts.append(encoded)
         return b"".join(parts)

@@ -14,7 +14,7 @@ import torch
 
 from attnprep import _device, errors
 from attnprep._connection import Connection
-from attnprep._encoding import MAX_REMEMBERED, Locator
+from attnprep._encoding import Locator, memoize
 from attnprep._leases import Leases
 from attnprep.v1 import service_pb2, sharing_pb2
 
@@ -86,9 +86,7 @@ class Regions(Locator):
                 return
             if region.allocation:
                 allocations[region.start] = region.allocation
-        if len(self._remembered) >= MAX_REMEMBERED:
-            self._remembered.clear()
-        self._remembered[key] = encoded, allocations
+        memoize(self._remembered, key, (encoded, allocations))
 
     def recall(self, key: object) -> list[bytes] | None:
         found = self._remembered.get(key)

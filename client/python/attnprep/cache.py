@@ -64,7 +64,8 @@ class Cache:
                 raise errors.NotFoundError(f"cache {self.name!r} has no table or weight {which!r}")
             which = self.proto.tensors[which]
         dtype = TORCH_DTYPES[which.dtype]
-        return self._at(which.offset, dtype, tuple(which.shape), tuple(which.strides))
+        blank, first = self.slab.new_empty(0, dtype=dtype), which.offset // dtype.itemsize
+        return blank.set_(self.slab.untyped_storage(), first, which.shape[:], which.strides[:])
 
     def close(self) -> None:
         """Lets go of the mapping, which ends with the last of its tensors. The cache stays."""
@@ -83,9 +84,3 @@ class Cache:
         if name not in self._views:
             raise errors.NotFoundError(f"cache {self.name!r} has no view named {name!r}")
         return self._views[name]
-
-    def _at(
-        self, offset: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> torch.Tensor:
-        blank = torch.empty(0, dtype=dtype, device=self.slab.device)
-        return blank.set_(self.slab.untyped_storage(), offset // dtype.itemsize, shape, strides)

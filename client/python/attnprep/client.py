@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from attnprep import _rpc, errors
+from attnprep._closing import Closing
 from attnprep._connection import DONE, FAILED, Connection
 from attnprep._encoding import as_tensor, assign
 from attnprep._pool import Pool
@@ -34,7 +35,7 @@ def _without_quantization(config_json: bytes) -> bytes:
         return config_json  # For the service to judge.
 
 
-class Client:
+class Client(Closing):
     """A connection to a service on this machine. Thread-safe: calls take turns.
 
     Args:
@@ -234,9 +235,3 @@ class Client:
                 cache.close()
             self._pool.clear()
             self.regions.close()
-
-    def __enter__(self) -> Client:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 
 from attnprep import _library, errors
-from attnprep._encoding import MAX_REMEMBERED, TORCH_DTYPES, Locator, is_output
-from attnprep._launcher import Launcher
+from attnprep._encoding import MAX_REMEMBERED, TORCH_DTYPES, is_output, memoize
+from attnprep._launcher import Launcher, Offsets
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
 from attnprep.v1 import plans_pb2, service_pb2
@@ -23,27 +23,15 @@ _RUNS = weakref.WeakValueDictionary[str, Callable[..., Outputs]]()
 _KEYS = itertools.count()
 
 
-class _Addresses(Locator):
+class _Addresses(Offsets):
     """One region holds every address."""
 
     def __init__(self, cache: Cache) -> None:
-        self.region = cache.proto.region.id + 1
-        self._device = cache.client.device
+        super().__init__(cache.proto.region.id + 1, _ALIGNMENT, cache.client.device)
         self._remembered: dict[object, list[bytes]] = {}
 
-    def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
-        if tensor.numel() == 0:
-            return 0, 0
-        if tensor.device != self._device:
-            raise errors.InvalidArgumentError(
-                f"it is on {tensor.device}, but in-process operations take only {self._device}"
-            )
-        return self.region, tensor.data_ptr() - _ALIGNMENT
-
     def remember(self, key: object, encoded: list[bytes], tensors: Iterable[torch.Tensor]) -> None:
-        if len(self._remembered) >= MAX_REMEMBERED:
-            self._remembered.clear()
-        self._remembered[key] = encoded
+        memoize(self._remembered, key, encoded)
 
     def recall(self, key: object) -> list[bytes] | None:
         return self._remembered.get(key)
@@ -61,7 +49,7 @@ class InProcess:
         self._device = cache.client.device
         self._session = session = _library.Session(cache)
         self._addresses = _Addresses(cache)
-        regions = [(self._addresses.region, _ALIGNMENT, _ADDRESS_SPACE)]
+        regions = [(self._addresses.id, _ALIGNMENT, _ADDRESS_SPACE)]
 
         @functools.lru_cache(MAX_REMEMBERED)
         def program(request: bytes, scratch: int = 0, size: int = 0) -> _library.Program:

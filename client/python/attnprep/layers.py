@@ -244,7 +244,14 @@ class Layers:
                 if self._measure(self[layer], batch, range(first, end + 1))[0] > max_bytes:
                     break
                 end += 1
-            chunks.append(self._chunk(self[layer], batch, range(first, end), device))
+            own = self._measure(self[layer], batch, range(first, end))[1]
+            tokens = slice(own["query_starts"][0], own["query_starts"][-1])
+            values = batch._cut(tokens)
+            for name, value in own.items():
+                if isinstance(value, list):
+                    value = torch.tensor(value, dtype=torch.int32, device=device)
+                values[f"chunk.{name}"] = value
+            chunks.append(Chunk(range(first, end), tokens, own["key_starts"], Scope(values)))
             first = end
         return chunks
 
@@ -280,18 +287,6 @@ class Layers:
             for term in layer.chunk_bytes
         )
         return size, values
-
-    def _chunk(
-        self, layer: model_pb2.Layer, batch: Batch, requests: range, device: torch.device | str
-    ) -> Chunk:
-        own = self._measure(layer, batch, requests)[1]
-        tokens = slice(own["query_starts"][0], own["query_starts"][-1])
-        values = batch._cut(tokens)
-        for name, value in own.items():
-            if isinstance(value, list):
-                value = torch.tensor(value, dtype=torch.int32, device=device)
-            values[f"chunk.{name}"] = value
-        return Chunk(requests, tokens, own["key_starts"], Scope(values))
 
 
 def _sums(values: Sequence[int], first: int = 0) -> list[int]:

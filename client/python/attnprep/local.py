@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from attnprep import errors
+from attnprep._closing import Closing
 
 # Only the wheel that `./dev wheel` builds has it.
 BUNDLED = Path(__file__).with_name("_bundle") / "bin/attnprep"
@@ -21,7 +22,7 @@ def find_binary(given: str | os.PathLike[str] | None = None) -> Path | None:
     return Path(found) if found else None
 
 
-class LocalService:
+class LocalService(Closing):
     """Runs `attnprep serve` on a socket of its own. It ends with `close`, or with this process.
 
     Keywords are the command's flags: `LocalService(device="cpu", workspace_mib=64)`.
@@ -66,9 +67,3 @@ class LocalService:
         self.process.terminate()
         with self.process:
             self._folder.cleanup()
-
-    def __enter__(self) -> LocalService:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from attnprep import _library, errors
+from attnprep._closing import Closing
 from attnprep._connection import Connection
 from attnprep._encoding import TORCH_DTYPES, Locator, describe
 from attnprep._regions import Regions
@@ -70,7 +71,7 @@ class Stage:
         return self.outputs
 
 
-class Plan:
+class Plan(Closing):
     """`add` the stages and `build` it. A step is then a `start`, and each stage's `run`.
 
     It keeps its tensors alive. Keep it, in turn, for as long as a graph that captured it.
@@ -93,7 +94,6 @@ class Plan:
         self._buffers = _Buffers(self._regions)
         self._handle: ctypes.c_void_p | None = None
         self._planned = plans_pb2.Plan()
-        self._remote = False
         self._finalizer: Any = None
 
     def add(self, *ops: Op | OpList, in_process: bool = False) -> Stage:
@@ -126,7 +126,6 @@ class Plan:
         if self._planned.id:
             raise errors.FailedPreconditionError("the plan is built already")
         self._planned = planned = self._connection.call(self._request).plan
-        self._remote = not all(stage.in_process for stage in planned.stages)
         handle = ctypes.c_void_p()
         workspace = self._regions.leases.workspace
         held = (workspace, self._buffers.tensors)
@@ -150,7 +149,7 @@ class Plan:
     def start(self, steps: int = 1) -> None:
         """Lets the service run so many more steps. It is one RPC, and not for a capture."""
         self._built()
-        if self._remote and steps != 0:
+        if steps != 0 and not all(stage.in_process for stage in self._planned.stages):
             self._connection.call(plans_pb2.StartStepsRequest(plan=self._planned.id, steps=steps))
 
     def check(self) -> None:
@@ -179,12 +178,6 @@ class Plan:
         if self._handle is None:
             raise errors.FailedPreconditionError("the plan is not built, or is closed")
         return self._handle
-
-    def __enter__(self) -> Plan:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _destroy(

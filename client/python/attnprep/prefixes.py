@@ -12,6 +12,7 @@ from typing import NamedTuple
 import grpc
 
 from attnprep import _rpc, errors
+from attnprep._closing import Closing
 from attnprep.v1 import prefixes_pb2, service_pb2
 
 _TIMEOUT = 30.0
@@ -31,7 +32,7 @@ class Record(NamedTuple):
     last_use: int
 
 
-class Directory:
+class Directory(Closing):
     """Holds a cache's directory, on a connection of its own and with no device. Not thread-safe.
 
     Args:
@@ -129,12 +130,6 @@ class Directory:
         if block < 0 or (block + 1) * _RECORD.size >= len(self._bytes):
             raise errors.OutOfRangeError(f"block is {block}, but there are {self.info.blocks}")
         return (block + 1) * _RECORD.size
-
-    def __enter__(self) -> Directory:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _map(shm_name: str) -> mmap.mmap:

@@ -9,6 +9,7 @@ import threading
 import grpc
 
 from attnprep import _rpc, errors
+from attnprep._closing import Closing
 from attnprep.v1 import admin_pb2
 
 _PERIOD = 1.0
@@ -16,7 +17,7 @@ _TIMEOUT = 5.0
 _MAX_UNSENT = 1 << 16
 
 
-class StepReporter:
+class StepReporter(Closing):
     """For an engine that has its own block tables and runs in-process. Thread-safe.
 
     A thread of its own sends the steps once a second, so `add` never waits for the service. Steps
@@ -49,9 +50,3 @@ class StepReporter:
         self._closed.set()
         self._sender.join()
         self._stubs.channel.close()
-
-    def __enter__(self) -> StepReporter:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -7,25 +7,17 @@
 
 namespace attnprep::service {
 
-void AddState(LayerBuilder& layer, Op& op, v1::CompressorState& m, const PoolView& rows,
-              const PoolView& state) {
-  const std::string slots = absl::StrCat("ratio", rows.ratio, ".slots");
-  m.set_rollback_tokens(layer.spec().max_draft_tokens());
-  m.set_prefix_block(layer.model().pools(0).page_tokens());
-  op.View(m.mutable_view(), state, "state.view");
-  op.Slots(state, "state.slots").Table(state, "state.block_table");
-  op.In("token_to_request").In("slots", slots);
-
-  if (HasHole(layer.model().step(), slots)) return;
-  Op map(*layer.model().mutable_step(), "compressed_slots");
-  map->mutable_compressed_slots()->set_ratio(rows.ratio);
-  layer.IndexMap(map, *map->mutable_compressed_slots(), rows)
-      .In("positions")
-      .Out("slots_out", slots);
+std::string AddRowSlots(LayerBuilder& layer, const PoolView& rows) {
+  std::string slots = absl::StrCat("ratio", rows.ratio, ".slots");
+  if (HasHole(layer.model().step(), slots)) return slots;
+  Op<v1::CompressedSlots> map(*layer.model().mutable_step());
+  map->set_ratio(rows.ratio);
+  layer.IndexMap(map, rows).In("positions").Out("slots_out", slots);
+  return slots;
 }
 
-Op AddCompressor(LayerBuilder& layer, const PoolView& rows, uint32_t width,
-                 std::string_view prefix) {
+Op<v1::Compress> AddCompressor(LayerBuilder& layer, const PoolView& rows, uint32_t width,
+                               std::string_view prefix) {
   const auto name = [&](std::string_view rest) { return absl::StrCat(prefix, rest); };
   // At ratio 4 a row also takes in the group before its own, so a token brings twice the values.
   const bool overlaps = rows.ratio == 4;
@@ -42,15 +34,14 @@ Op AddCompressor(LayerBuilder& layer, const PoolView& rows, uint32_t width,
                      .history = online ? 1 : rows.ratio + overlap - 1,
                      .state = true});
 
-  Op op(*layer.layer().mutable_prepare(), "compress");
-  v1::Compress& m = *op->mutable_compress();
-  m.set_ratio(rows.ratio);
-  m.set_eps(layer.config().rms_norm_eps());
-  m.set_ape_by_member(layer.spec().ape_by_member() && overlaps);
-  layer.Rotate(op).In("kv_score", name("kv_score")).View(m.mutable_view(), rows);
+  Op<v1::Compress> op(*layer.layer().mutable_prepare());
+  op->set_ratio(rows.ratio);
+  op->set_eps(layer.config().rms_norm_eps());
+  op->set_ape_by_member(layer.spec().ape_by_member() && overlaps);
+  layer.Rotate(op).In("kv_score", name("kv_score")).View(rows);
   op.In("ape", layer.AddWeight(name("ape"), {rows.ratio, values}));
   op.In("norm_weight", layer.AddWeight(name("compress_norm"), {width}));
-  AddState(layer, op, *m.mutable_state(), rows, state);
+  AddState(layer, op, rows, state);
   return op;
 }
 

@@ -17,11 +17,10 @@ const PoolView& AddKeyView(LayerBuilder& layer) {
   return keys;
 }
 
-template <typename Message>
-const PoolView& NormKeys(LayerBuilder& layer, Op& op, Message& m) {
+const PoolView& NormKeys(LayerBuilder& layer, auto& op) {
   const PoolView& keys = AddKeyView(layer);
-  m.set_eps(kKeyEps);
-  op.In("k", "index_k").View(m.mutable_view(), keys);
+  op->set_eps(kKeyEps);
+  op.In("k", "index_k").View(keys);
   if (layer.spec().engine_norms()) return keys;
   op.In("norm_weight", layer.AddWeight("index_norm", {kKeyWidth}));
   op.In("norm_bias", layer.AddWeight("index_norm_bias", {kKeyWidth}));
@@ -31,20 +30,18 @@ const PoolView& NormKeys(LayerBuilder& layer, Op& op, Message& m) {
 }  // namespace
 
 const PoolView& AddTokenKeys(LayerBuilder& layer) {
-  Op op(*layer.layer().mutable_prepare(), "index_key_insert");
-  v1::IndexKeyInsert& m = *op->mutable_index_key_insert();
-  const PoolView& keys = NormKeys(layer, op, m);
+  Op<v1::IndexKeyInsert> op(*layer.layer().mutable_prepare());
+  const PoolView& keys = NormKeys(layer, op);
   op.Slots(keys);
   if (layer.spec().engine_norms()) return keys;
-  m.set_rotation(layer.config().index_rotation());
+  op->set_rotation(layer.config().index_rotation());
   layer.Rotate(op);
   return keys;
 }
 
 const PoolView& AddPooledKeys(LayerBuilder& layer) {
-  Op op(*layer.layer().mutable_prepare(), "pool_index_keys");
-  v1::PoolIndexKeys& m = *op->mutable_pool_index_keys();
-  const PoolView& keys = NormKeys(layer, op, m);
+  Op<v1::PoolIndexKeys> op(*layer.layer().mutable_prepare());
+  const PoolView& keys = NormKeys(layer, op);
   op.In("gate", "index_gate").In("ape", layer.AddWeight("index_ape", {keys.ratio, kKeyWidth}));
   op.In("positions");
   const PoolSpec pool = {.name = absl::StrCat("state", keys.ratio),
@@ -52,7 +49,7 @@ const PoolView& AddPooledKeys(LayerBuilder& layer) {
                          .group = keys.ratio,
                          .history = keys.ratio - 1,
                          .state = true};
-  AddState(layer, op, *m.mutable_state(), keys,
+  AddState(layer, op, keys,
            layer.AddView("index_state", v1::PAGE_FORMAT_STATE, 2 * kKeyWidth, 1, pool));
   return keys;
 }
@@ -65,12 +62,11 @@ const PoolView& AddCompressedKeys(LayerBuilder& layer) {
 
 void AddIndexer(LayerBuilder& layer, const PoolView& keys) {
   const v1::ModelConfig& config = layer.config();
-  Op query(*layer.layer().mutable_prepare(), "index_query");
-  v1::IndexQuery& m = *query->mutable_index_query();
-  m.set_rotation(config.index_rotation());
+  Op<v1::IndexQuery> query(*layer.layer().mutable_prepare());
+  query->set_rotation(config.index_rotation());
   // Not left to the tensor's shape, so that an engine may split the indexer's heads among ranks.
-  m.set_head_scale(static_cast<float>(1 / std::sqrt(config.index_n_heads())));
-  query.In("q", "index_q").In("weights", "index_weights").View(m.mutable_view(), keys);
+  query->set_head_scale(static_cast<float>(1 / std::sqrt(config.index_n_heads())));
+  query.In("q", "index_q").In("weights", "index_weights").View(keys);
   query.Slots(layer.Main(), "valid").Out("values_out", "index_q_out");
   query.Out("weights_out", "index_weights_out");
   if (config.index_rotation() != v1::ROTATION_UNSPECIFIED) layer.Rotate(query);
@@ -79,8 +75,8 @@ void AddIndexer(LayerBuilder& layer, const PoolView& keys) {
 
   v1::OpTemplate& list = *layer.layer().mutable_prefill_keys();
   layer.CheckChunk(list);
-  Op gather(list, "gather_index_keys");
-  LayerBuilder::Lookup(gather, *gather->mutable_gather_index_keys(), keys);
+  Op<v1::GatherIndexKeys> gather(list);
+  gather.Lookup(keys);
   gather.In("requests", "table_rows").In("row_starts", "chunk.key_starts").In("rows", "chunk.keys");
   gather.Out("values_out", "index_keys").Out("scales_out", "index_key_scales");
   layer.AddChunkBytes(kKeyBytes, {"keys"});

@@ -12,22 +12,17 @@ bool IsPlain(v1::PageFormat format) {
   return format == v1::PAGE_FORMAT_BF16 || format == v1::PAGE_FORMAT_FP8;
 }
 
-Op Remap(LayerBuilder& layer, v1::OpTemplate& list, const std::string& valid) {
+Op<v1::RemapIndices> Remap(LayerBuilder& layer, v1::OpTemplate& list, const std::string& valid) {
   const bool pooled = layer.config().index_ratio() > 1;
   if (pooled) {
-    Op expand(list, "expand_pools");
-    expand->mutable_expand_pools();
+    Op<v1::ExpandPools> expand(list);
     expand.In("pools", "top_k").In("positions").In("valid", valid);
     expand.Out("indices_out", "top_k_tokens");
   }
-  Op op(list, "remap_indices");
-  v1::RemapIndices& m = *op->mutable_remap_indices();
-  m.set_pad_to(kIndexPadding);
-  m.set_compact(true);
-  LayerBuilder::Lookup(op, m, layer.Main())
-      .In("token_to_request")
-      .In("positions")
-      .In("valid", valid);
+  Op<v1::RemapIndices> op(list);
+  op->set_pad_to(kIndexPadding);
+  op->set_compact(true);
+  op.Lookup(layer.Main()).In("token_to_request").In("positions").In("valid", valid);
   op.In("indices", pooled ? "top_k_tokens" : "top_k");
   op.Out("slots_out", "indices").Out("lengths_out", "lengths");
   return op;
@@ -40,10 +35,9 @@ void AddLatent(LayerBuilder& layer) {
   const uint32_t rope_width = layer.config().qk_rope_head_dim();
   const bool plain = IsPlain(spec.kv_format());
   const PoolView& kv = layer.AddView("kv", spec.kv_format(), plain ? 512 + rope_width : 0, 1);
-  Op insert(*layer.layer().mutable_prepare(), "mla_insert");
-  v1::MlaInsert& m = *insert->mutable_mla_insert();
-  m.set_eps(layer.config().rms_norm_eps());
-  insert.In("latent").View(m.mutable_view(), kv).Slots(kv);
+  Op<v1::MlaInsert> insert(*layer.layer().mutable_prepare());
+  insert->set_eps(layer.config().rms_norm_eps());
+  insert.In("latent").View(kv).Slots(kv);
   if (!spec.engine_norms()) {
     insert.In("norm_weight", layer.AddWeight("kv_norm", {512})).Optional("eps", "kv_norm_eps");
   }
@@ -51,11 +45,10 @@ void AddLatent(LayerBuilder& layer) {
   if (rope_width > 0 && !spec.engine_norms()) layer.Rotate(insert);
   layer.IfFp8(insert, "kv_scale");
 
-  Op pack(*layer.layer().mutable_prepare(), "pack_query");
-  v1::PackQuery& query = *pack->mutable_pack_query();
-  query.set_padded_heads(spec.padded_heads());
-  query.set_pad_rope(rope_width == 0 && !plain);
-  if (spec.kv_format() == v1::PAGE_FORMAT_FP8) query.set_q_scale(1);
+  Op<v1::PackQuery> pack(*layer.layer().mutable_prepare());
+  pack->set_padded_heads(spec.padded_heads());
+  pack->set_pad_rope(rope_width == 0 && !plain);
+  if (spec.kv_format() == v1::PAGE_FORMAT_FP8) pack->set_q_scale(1);
   pack.In("q_nope").Slots(kv, "valid").Out("q_out", "q_out");
   if (rope_width > 0) pack.In("q_rope");
   if (rope_width > 0 && !spec.engine_norms()) layer.Rotate(pack);
@@ -66,8 +59,8 @@ void AddLatent(LayerBuilder& layer) {
 void AddLatentReads(LayerBuilder& layer) {
   v1::OpTemplate& list = *layer.layer().mutable_prefill();
   layer.CheckChunk(list);
-  Op gather(list, "gather_packed");
-  layer.Gather(gather, *gather->mutable_gather_packed(), layer.Main());
+  Op<v1::GatherPacked> gather(list);
+  layer.Gather(gather, layer.Main());
   gather.In("row_starts", "chunk.row_starts").In("rows", "chunk.rows");
   layer.AddChunkBytes(kLatentRowBytes, {"rows"});
 
@@ -84,8 +77,7 @@ void AddLatentReads(LayerBuilder& layer) {
 
   Op decode = Remap(layer, *layer.layer().mutable_decode(), layer.Main().pool + ".slots");
   // FlashInfer, which reads the plain formats, takes no empty row without a rotary part.
-  decode->mutable_remap_indices()->set_raise_lengths(config.qk_rope_head_dim() == 0 &&
-                                                     IsPlain(layer.spec().kv_format()));
+  decode->set_raise_lengths(config.qk_rope_head_dim() == 0 && IsPlain(layer.spec().kv_format()));
   decode.Optional("raise_lengths", "safe_lengths");
 }
 

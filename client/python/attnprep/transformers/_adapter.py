@@ -14,6 +14,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from attnprep import errors
+from attnprep._closing import Closing
 from attnprep._fingerprint import fingerprint
 from attnprep.client import Client
 from attnprep.runner import ModelRunner
@@ -56,7 +57,7 @@ class ServiceCache(Cache):  # type: ignore[misc]
     reorder_cache = crop = reset = batch_repeat_interleave = batch_select_indices = _refuse
 
 
-class Adapter:
+class Adapter(Closing):
     """Makes a model use attnprep whenever its `past_key_values` comes from `past`.
 
     With any other cache the model runs as it did. Each forward pass is one committed step. The
@@ -140,12 +141,6 @@ class Adapter:
         vars(self._model).pop("generate", None)
         self.sequences.close()
         self.runner.cache.close()
-
-    def __enter__(self) -> Adapter:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _declare_weights(self) -> None:
         weights_id = self._weights_id

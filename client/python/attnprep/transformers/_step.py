@@ -16,6 +16,7 @@ class Step:
     def __init__(self, runner: ModelRunner, batch: Batch) -> None:
         self._runner = runner
         self._model = runner.layers.model
+        self._scale = self._model.config.softmax_scale
         self._share = runner.share
         self._shared = runner.begin(batch)
         self._batch = batch
@@ -76,7 +77,7 @@ class Step:
         pages = self._runner.layers.pages
         kv = [reference.read_rows(pages(layer.index, role), at) for role, at in slots.items()]
         visible = torch.cat(list(slots.values()), 1) >= 0
-        return reference.attend(q, torch.cat(kv, 1), visible, self._scale(), sinks)
+        return reference.attend(q, torch.cat(kv, 1), visible, self._scale, sinks)
 
     def _prefill(
         self, layer: model_pb2.Layer, q: torch.Tensor, sinks: torch.Tensor | None
@@ -89,8 +90,5 @@ class Step:
             visible = reference.listed(out["indices"], len(kv))
             # Rows that no request fills hold whatever the workspace did.
             kv = kv.masked_fill(~visible.any(0)[:, None], 0)
-            parts.append(reference.attend(q[chunk.tokens], kv, visible, self._scale(), sinks))
+            parts.append(reference.attend(q[chunk.tokens], kv, visible, self._scale, sinks))
         return torch.cat(parts)
-
-    def _scale(self) -> float:
-        return self._model.config.softmax_scale
