@@ -11,15 +11,18 @@ namespace attnprep {
 // as a hand-off takes, then sleeps for a small share of the time waited so far.
 class Backoff {
  public:
+  Backoff() = default;
+  explicit Backoff(std::chrono::nanoseconds longest) : longest_(longest) {}
+
   void Pause() {
     using std::chrono::microseconds;
     const auto waited = std::chrono::steady_clock::now() - start_;
     if (waited < microseconds(500)) return std::this_thread::yield();
-    std::this_thread::sleep_for(
-        std::min<std::chrono::nanoseconds>(waited / 16, microseconds(2000)));
+    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 16, longest_));
   }
 
  private:
+  std::chrono::nanoseconds longest_ = std::chrono::milliseconds(2);
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 

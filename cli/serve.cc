@@ -42,7 +42,7 @@
   X(memory_wait, "How long the start waits for memory, such as an earlier service's cache.")       \
   X(max_message_mib, "The largest request or response.")                                           \
   X(max_connections, "The most open connections.")                                                 \
-  X(max_rpcs, "The most RPCs in progress, over all clients.")                                      \
+  X(max_rpcs, "The most RPCs of a kind in progress, over all clients.")                            \
   X(max_caches, "The most caches.")                                                                \
   X(max_ops, "The most operations in a call or a plan.")                                           \
   X(max_regions, "The most regions of a connection; likewise its open caches, and its events.")    \

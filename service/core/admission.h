@@ -2,8 +2,10 @@
 #define ATTNPREP_SERVICE_CORE_ADMISSION_H_
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
+#include <numeric>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -46,20 +48,34 @@ class Admission {
   // Call Leave afterwards, whatever it returns.
   absl::Status Enter(std::string_view method) {
     // Probes must get through, or a busy service would be restarted.
-    if (++running_ > limit_ && method != "GetServerInfo" && method != "GetDrained") {
+    if (++running_[KindOf(method)] > limit_ && method != "GetServerInfo" &&
+        method != "GetDrained") {
       return absl::ResourceExhaustedError(absl::StrFormat(
-          "%d RPCs are in progress, the most that --max_rpcs allows; try again", limit_));
+          "%d such RPCs are in progress, the most that --max_rpcs allows; try again", limit_));
     }
     return Check(method);
   }
-  void Leave() { --running_; }
-  uint32_t running() const { return running_; }
+  void Leave(std::string_view method) { --running_[KindOf(method)]; }
+  uint32_t running() const { return std::accumulate(running_.begin(), running_.end(), 0U); }
 
  private:
+  // By what an RPC may wait for. Each kind has the whole limit, so that those which wait never keep
+  // out the one that they wait for.
+  enum Kind : uint8_t { kNothing, kWork, kStep, kLayer, kStream, kKinds };
+
+  static Kind KindOf(std::string_view method) {
+    static constexpr std::pair<std::string_view, Kind> kWaiting[] = {
+        {"Run", kWork},        {"WriteTensor", kWork}, {"ReadTensor", kWork}, {"Commit", kStep},
+        {"WaitLayer", kLayer}, {"Export", kStream},    {"Import", kStream}};
+    const auto* found =
+        std::ranges::find(kWaiting, method, [](const auto& pair) { return pair.first; });
+    return found != std::end(kWaiting) ? found->second : kNothing;
+  }
+
   const uint32_t limit_;
   std::atomic<Phase> phase_ = Phase::kOpen;
   std::atomic<bool> drained_ = false;
-  std::atomic<uint32_t> running_ = 0;
+  std::array<std::atomic<uint32_t>, kKinds> running_ = {};
 };
 
 }  // namespace attnprep::service

@@ -39,7 +39,7 @@ grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerConte
   if (status.ok()) status = CheckCaller(context);
   if (status.ok()) status = handler();
   if (absl::IsInternal(status)) core.scheduler().CheckDevice();
-  core.admission().Leave();
+  core.admission().Leave(method);
   RecordRpc(core, method, context, status, absl::Now() - start);
   return ToGrpc(status);
 }

@@ -211,7 +211,8 @@ absl::Status Scheduler::Wait(Queue& queue, uint64_t number, absl::FunctionRef<ab
     return (until == Until::kEnded ? Load(&queue.words().done) : queue.last_launched.load()) >=
            number;
   };
-  for (Backoff backoff; !arrived() && !broken_; backoff.Pause()) {
+  for (Backoff backoff(absl::ToChronoNanoseconds(kLongestCallerPoll)); !arrived() && !broken_;
+       backoff.Pause()) {
     ABSL_RETURN_IF_ERROR(check());
   }
   const absl::MutexLock lock(mutex_);

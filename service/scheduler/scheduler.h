@@ -25,6 +25,9 @@ namespace attnprep::service {
 // Polled while a request waits. Its error ends the wait.
 using CallerCheck = absl::FunctionRef<absl::Status()>;
 
+// The most time between two polls of a request that has waited long. There may be thousands.
+inline constexpr absl::Duration kLongestCallerPoll = absl::Milliseconds(250);
+
 // Work in order, and one piece of it. Only the scheduler looks inside: see queue.h.
 struct Queue;
 struct Entry;

@@ -39,7 +39,7 @@ absl::StatusOr<bool> Poll(absl::Duration timeout, CallerCheck check,
     const absl::Duration waited = absl::Now() - start;
     if (finished || waited >= timeout) return finished;
     ABSL_RETURN_IF_ERROR(check());
-    absl::SleepFor(std::min(waited / 64, absl::Milliseconds(5)));
+    absl::SleepFor(std::min(waited / 64, kLongestCallerPoll));
   }
 }
 

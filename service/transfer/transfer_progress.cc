@@ -12,7 +12,6 @@ namespace {
 
 constexpr size_t kMaxNameBytes = 256;
 constexpr size_t kRemembered = 4096;
-constexpr absl::Duration kCallerPoll = absl::Milliseconds(50);
 
 }  // namespace
 
@@ -66,6 +65,7 @@ void TransferProgress::BeginRound(Progress& progress) {
 absl::StatusOr<uint64_t> TransferProgress::Join(const std::string& transfer,
                                                 const std::string& pages) {
   const absl::MutexLock lock(mutex_);
+  changed_.SignalAll();
   Progress& progress = Touch(transfer);
   const bool first = !progress.Importing();
   if (first) BeginRound(progress);
@@ -85,6 +85,7 @@ absl::StatusOr<uint64_t> TransferProgress::Join(const std::string& transfer,
 
 void TransferProgress::Identify(const std::string& transfer, uint64_t sender, uint64_t sequence) {
   const absl::MutexLock lock(mutex_);
+  changed_.SignalAll();
   Progress& progress = Touch(transfer);
   progress.senders[sender].sequence = sequence;
   std::erase_if(progress.senders, [&](const auto& entry) {
@@ -94,6 +95,7 @@ void TransferProgress::Identify(const std::string& transfer, uint64_t sender, ui
 
 void TransferProgress::Signal(const std::string& transfer, uint64_t sender, uint32_t layer) {
   const absl::MutexLock lock(mutex_);
+  changed_.SignalAll();
   Progress& progress = Touch(transfer);
   // A transfer engine announces no beginning, but goes back to a layer that it has delivered.
   const bool again = progress.Layers() > std::max(last_layer_, layer) || !progress.Failure().ok();
@@ -108,6 +110,7 @@ void TransferProgress::Signal(const std::string& transfer, uint64_t sender, uint
 
 void TransferProgress::Fail(const std::string& transfer, uint64_t sender, const absl::Status& why) {
   const absl::MutexLock lock(mutex_);
+  changed_.SignalAll();
   Progress& progress = Touch(transfer);
   Sender& from = progress.senders[sender];
   // A sequence's import fails only the round that it began. Its own sequence is gone, which its
@@ -127,6 +130,7 @@ void TransferProgress::Leave(const std::string& transfer, uint64_t sender,
                              const absl::Status& why) {
   {
     const absl::MutexLock lock(mutex_);
+    changed_.SignalAll();
     Progress& progress = Touch(transfer);
     if (progress.senders.size() > 1 && progress.senders.erase(sender) > 0) return;
   }
@@ -167,8 +171,9 @@ absl::Status TransferProgress::Wait(const std::string& transfer, uint32_t layer,
   do {
     ABSL_RETURN_IF_ERROR(check());
     const absl::MutexLock lock(mutex_);
-    if (mutex_.AwaitWithDeadline(absl::Condition(&settled),
-                                 std::min(deadline, absl::Now() + kCallerPoll))) {
+    if (!settled())
+      changed_.WaitWithDeadline(&mutex_, std::min(deadline, absl::Now() + kLongestCallerPoll));
+    if (settled()) {
       Progress& progress = transfers_[transfer];
       progress.waited = std::max(progress.waited, uint64_t{layer} + 1);
       progress.failure_reported = !progress.Failure().ok();

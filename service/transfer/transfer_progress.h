@@ -75,6 +75,7 @@ class TransferProgress {
 
   const uint32_t last_layer_;
   absl::Mutex mutex_;
+  absl::CondVar changed_;  // With conditions, each unlock would evaluate every waiter's.
   uint64_t serial_ ABSL_GUARDED_BY(mutex_) = kExternal;  // Numbers rounds and senders.
   absl::flat_hash_map<std::string, Progress> transfers_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::string> order_ ABSL_GUARDED_BY(mutex_);  // Oldest first.

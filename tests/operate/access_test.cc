@@ -166,7 +166,7 @@ TEST(LogTest, AFailedCallIsLoggedWithItsRequestId) {
   EXPECT_THAT(next_with("OpenCache"), HasSubstr("request outer,"));
 }
 
-TEST(LimitsTest, RpcsInProgressAreBoundedButProbesGetThrough) {
+TEST(LimitsTest, WaitingRpcsAreBoundedAndKeepNoOthersOut) {
   const auto service = StartOnCpu({"--max_rpcs=1"});
   const auto client = Must(Client::Connect({.address = service->address()}));
   Must(client->CreateCache("cache", bench::MainJob::Layout()));
@@ -185,13 +185,27 @@ TEST(LimitsTest, RpcsInProgressAreBoundedButProbesGetThrough) {
     }
   });
   absl::Status refused;
-  EXPECT_TRUE(Eventually([&] { return !(refused = client->ListCaches().status()).ok(); }));
+  const auto stub = v1::SequenceService::NewStub(client->channel());
+  const auto wait_briefly = [&] {
+    v1::WaitLayerRequest brief = request;
+    brief.set_timeout_ms(1);
+    return refused = client->Call(*stub, &v1::SequenceService::Stub::WaitLayer, brief).status();
+  };
+  EXPECT_TRUE(Eventually([&] { return absl::IsResourceExhausted(wait_briefly()); }));
   EXPECT_FAILS(refused, kResourceExhausted, "--max_rpcs");
   EXPECT_EQ(RunProgram({ServiceBinary(), "ready", "--address=" + service->address()}).exit_code, 0);
 
+  v1::SignalLayerRequest signal;
+  signal.set_cache("cache");
+  signal.set_transfer("other");
+  EXPECT_OK(client->Call(*stub, &v1::SequenceService::Stub::SignalLayer, signal));
+  v1::RunRequest call;
+  EXPECT_OK(client->Send(call));
+
   for (grpc::ClientContext& context : contexts) context.TryCancel();
   waiter.wait();
-  EXPECT_TRUE(Eventually([&] { return client->ListCaches().ok(); })) << "the wait was cancelled";
+  EXPECT_TRUE(Eventually([&] { return absl::IsDeadlineExceeded(wait_briefly()); }))
+      << "the wait was cancelled";
 }
 
 TEST(LimitsTest, NamesLeaveNoSeriesBehind) {
