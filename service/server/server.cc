@@ -152,7 +152,10 @@ absl::Status Server::ServeMetrics() {
       .Set(absl::ToDoubleSeconds(start_ - absl::UnixEpoch()));
   if (options_.metrics_address.empty()) return absl::OkStatus();
   try {
-    exposer_ = std::make_unique<prometheus::Exposer>(options_.metrics_address);
+    // A connection that sends nothing holds a thread until that timeout.
+    exposer_ = std::make_unique<prometheus::Exposer>(
+        std::vector<std::string>{"listening_ports", options_.metrics_address, "num_threads", "8",
+                                 "request_timeout_ms", "1000"});
   } catch (const std::exception&) {
     return absl::UnavailableError(absl::StrFormat(
         "cannot serve metrics on %s; give --metrics_address a free HOST:PORT, or \"\" for none",
