@@ -303,15 +303,23 @@ absl::StatusOr<std::string> Client::Read(const v1::Tensor& tensor) {
 
 absl::StatusOr<v1::Fence> Client::Signal(CUstream_st* stream) {
   constexpr uint32_t kMaxStreams = runtime::kTimelines - runtime::kFirstClientTimeline;
-  const absl::MutexLock lock(mutex_);  // Values must enter the stream in order.
-  if (streams_.size() == kMaxStreams && !streams_.contains(stream)) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "a connection can be used with %d streams; reuse streams, or connect again", kMaxStreams));
+  Timeline* timeline = nullptr;
+  {
+    const absl::MutexLock lock(mutex_);
+    if (streams_.size() == kMaxStreams && !streams_.contains(stream)) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "a connection can be used with %d streams; reuse streams, or connect again",
+          kMaxStreams));
+    }
+    timeline = &streams_.try_emplace(stream, runtime::kFirstClientTimeline + streams_.size())
+                    .first->second;
   }
-  const auto [entry, is_new] = streams_.try_emplace(stream);
-  v1::Fence& fence = entry->second;
-  if (is_new) fence.set_timeline(runtime::kFirstClientTimeline + streams_.size() - 1);
-  fence.set_value(fence.value() + 1);
+  // Values must enter the stream in order. A full stream blocks the write, so this is no lock that
+  // Watch or another stream needs in order to free it.
+  const absl::MutexLock lock(timeline->mutex);
+  v1::Fence fence;
+  fence.set_timeline(timeline->index);
+  fence.set_value(++timeline->value);
   ABSL_RETURN_IF_ERROR(
       device_->BorrowStream(stream)->Write(timelines() + fence.timeline(), fence.value()));
   return fence;

@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
@@ -115,6 +115,14 @@ class Client : public std::enable_shared_from_this<Client> {
  private:
   friend class Results;
 
+  // The one that a stream signals on.
+  struct Timeline {
+    explicit Timeline(uint32_t index) : index(index) {}
+    const uint32_t index;
+    absl::Mutex mutex;
+    uint64_t value ABSL_GUARDED_BY(mutex) = 0;
+  };
+
   explicit Client(ClientOptions options) : options_(std::move(options)) {}
   absl::Status Open();
   void Watch();
@@ -139,8 +147,7 @@ class Client : public std::enable_shared_from_this<Client> {
 
   mutable absl::Mutex mutex_;
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<CUstream_st*, v1::Fence> streams_
-      ABSL_GUARDED_BY(mutex_);  // The last of each.
+  absl::node_hash_map<CUstream_st*, Timeline> streams_ ABSL_GUARDED_BY(mutex_);
   v1::Release unreleased_ ABSL_GUARDED_BY(mutex_);
   uint64_t unreleased_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
