@@ -49,6 +49,12 @@ absl::Status FromGrpc(const grpc::Status& status) {
     return absl::UnimplementedError(
         "the service is of an older release that lacks this call; upgrade the service");
   }
+  // The client cancels no call whose status it returns.
+  if (status.error_code() == grpc::StatusCode::CANCELLED) {
+    return absl::UnavailableError(
+        "the service cut the call off: it is stopping, or the call's stream stood still for "
+        "--stall_timeout");
+  }
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 

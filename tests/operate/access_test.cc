@@ -230,5 +230,17 @@ TEST(LimitsTest, NamesLeaveNoSeriesBehind) {
   EXPECT_EQ(use("tapir"), series);
 }
 
+TEST(LimitsTest, AStopThatCutsACallOffIsUnavailable) {
+  for (int round = 0; round < 8; ++round) {
+    const auto service = StartOnCpu({});
+    const auto client = Must(Client::Connect({.address = service->address()}));
+    const std::jthread stopper([&] { service->process().Stop(SIGTERM); });
+    absl::Status status;
+    while (status.ok() || absl::StrContains(status.message(), "takes no new work"))
+      status = client->ListCaches().status();
+    EXPECT_FAILS(status, kUnavailable);
+  }
+}
+
 }  // namespace
 }  // namespace attnprep::test
