@@ -159,6 +159,7 @@ absl::Status Scheduler::Unblock(Queue& queue) {
 absl::Duration Scheduler::Poll(Queue& queue, absl::Time now) {
   Retire(queue);
   std::erase_if(queue.releases, [&](Queue::PendingRelease& release) {
+    mutex_.AssertHeld();
     if (!Reached(release.after) && !(queue.closed && queue.entries.empty())) return false;
     deferred_.emplace_back([release = std::move(release)] {});
     return true;
