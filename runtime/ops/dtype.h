@@ -1,6 +1,7 @@
 #ifndef ATTNPREP_RUNTIME_OPS_DTYPE_H_
 #define ATTNPREP_RUNTIME_OPS_DTYPE_H_
 
+#include <algorithm>
 #include <string_view>
 
 #include "attnprep/v1/tensor.pb.h"
@@ -8,31 +9,21 @@
 namespace attnprep::runtime {
 
 struct DataTypeInfo {
+  v1::DataType dtype;
   std::string_view name;
   int bytes;  // 0 for an unknown type.
 };
 
+inline constexpr DataTypeInfo kDataTypes[] = {
+    {v1::DATA_TYPE_UINT8, "uint8", 1},     {v1::DATA_TYPE_BOOL, "bool", 1},
+    {v1::DATA_TYPE_INT32, "int32", 4},     {v1::DATA_TYPE_INT64, "int64", 8},
+    {v1::DATA_TYPE_FLOAT16, "float16", 2}, {v1::DATA_TYPE_BFLOAT16, "bfloat16", 2},
+    {v1::DATA_TYPE_FLOAT32, "float32", 4}, {v1::DATA_TYPE_FLOAT8_E4M3, "float8_e4m3", 1},
+};
+
 constexpr DataTypeInfo Describe(v1::DataType dtype) {
-  switch (dtype) {
-    case v1::DATA_TYPE_UINT8:
-      return {"uint8", 1};
-    case v1::DATA_TYPE_BOOL:
-      return {"bool", 1};
-    case v1::DATA_TYPE_INT32:
-      return {"int32", 4};
-    case v1::DATA_TYPE_INT64:
-      return {"int64", 8};
-    case v1::DATA_TYPE_FLOAT16:
-      return {"float16", 2};
-    case v1::DATA_TYPE_BFLOAT16:
-      return {"bfloat16", 2};
-    case v1::DATA_TYPE_FLOAT32:
-      return {"float32", 4};
-    case v1::DATA_TYPE_FLOAT8_E4M3:
-      return {"float8_e4m3", 1};
-    default:
-      return {"unspecified", 0};
-  }
+  const DataTypeInfo* found = std::ranges::find(kDataTypes, dtype, &DataTypeInfo::dtype);
+  return found != std::end(kDataTypes) ? *found : DataTypeInfo{dtype, "unspecified", 0};
 }
 
 }  // namespace attnprep::runtime
