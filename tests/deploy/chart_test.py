@@ -114,6 +114,15 @@ class ChartTest(ClusterTest):
         dashboard = (CHART / "files/dashboard.json").read_text()
         self.assertEqual(objects["ConfigMap"]["data"]["attnprep.json"], dashboard)
 
+    def test_the_docs_values(self):
+        docs = (ROOT / "docs/deployment.md").read_text()
+        values = docs.partition("--values - <<'YAML'\n")[2].partition("\nYAML\n")[0]
+        flags = ("--kube-version=1.34.0", "--values=-")
+        objects = self.admit(run("helm", "template", "llm", CHART, *flags, stdin=values))
+        pod = self.admit_pod(objects)
+        self.check_pod(pod, objects["ResourceClaimTemplate"])
+        self.assertEqual(len(pod["initContainers"]), 2)
+
     def test_bad_values_are_named(self):
         with self.assertRaisesRegex(AssertionError, "engine.image"):
             self.render({"image": "a"})

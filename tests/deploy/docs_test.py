@@ -32,7 +32,13 @@ class DocsTest(ServerTest):
         script = examples("deployment.md", "On a host").split("\n", 1)[1]
         script = script.replace("/tmp/attnprep-state", "state --metrics_address=")
         self.assertRegex(self.shell(script), "ok +round trip")
-        self.assertTrue((self.folder / "state/snapshot").is_dir())
+        self.assertIn("Snapshots: 1.", self.shell("attnprep snapshots --snapshot_dir=state"))
+
+    def test_the_readmes_first_commands(self):
+        block = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+        script = block[block.index("attnprep serve") :]
+        output = self.shell(script.replace("serve", "serve --metrics_address=", 1))
+        self.assertIn("Caches: 0.", output)
 
     def test_the_walk_through_with_grpcurl(self):
         output = self.shell(examples("grpc.md", "A walk-through with grpcurl"))
