@@ -6,13 +6,14 @@ load(":objects.bzl", "BUILT_ONCE", "built_once_library", "exec_path", "host_obje
 
 def _codegen_impl(ctx):
     root = exec_path(ctx.label.package)
+    options = "additional_header_includes=proto/bounded_parse.h:" if ctx.attr.generator == "grpc" else ""
     ctx.actions.run(
         executable = PREFIX + "/bin/protoc",
         arguments = [
             "-I" + root,
             "-I%s/include" % PREFIX,
             "--plugin=protoc-gen-grpc=%s/bin/grpc_cpp_plugin" % PREFIX,
-            "--%s_out=%s/%s" % (ctx.attr.generator, ctx.bin_dir.path, root),
+            "--%s_out=%s%s/%s" % (ctx.attr.generator, options, ctx.bin_dir.path, root),
             ctx.file.src.path,
         ],
         inputs = [ctx.file.src] + ctx.files.imports,
@@ -50,4 +51,4 @@ def message_library(name, src, deps = []):
 
 def stub_library(name, src, deps):
     """The services of one file. `deps` names its message_library."""
-    _generated_library(RPC, name, src, "grpc", ".grpc.pb", deps)
+    _generated_library(RPC, name, src, "grpc", ".grpc.pb", deps + [Label("//proto:bounded_parse")])

@@ -208,6 +208,23 @@ TEST(LimitsTest, WaitingRpcsAreBoundedAndKeepNoOthersOut) {
       << "the wait was cancelled";
 }
 
+TEST(LimitsTest, ARequestOfCountlessPartsIsRefusedBeforeItIsParsed) {
+  const auto service = StartOnCpu({});
+  const auto client = Must(Client::Connect({.address = service->address()}));
+  using Stub = v1::AttnPrepService::Stub;
+  v1::RunRequest call;
+  v1::CreateCacheRequest nested;
+  for (int i = 0; i < 300'000; ++i) {
+    call.add_ops();
+    nested.mutable_layout()->add_views();
+  }
+  EXPECT_FAILS(client->Call(client->stub(), &Stub::Run, call), kResourceExhausted, "many parts");
+  EXPECT_FAILS(client->Call(client->stub(), &Stub::CreateCache, nested), kResourceExhausted,
+               "many parts");
+  const Region region = Must(client->Allocate(8 << 20));
+  EXPECT_OK(client->Write(region.Tensor(v1::DATA_TYPE_UINT8, {8 << 20}), std::string(8 << 20, 1)));
+}
+
 TEST(LimitsTest, NamesLeaveNoSeriesBehind) {
   const auto service = StartOnCpu({});
   const auto use = [&](const std::string& name) {
