@@ -47,6 +47,10 @@ absl::Status File::Write(std::string_view data) {
 
 absl::Status File::Sync() { return fsync(fd_) == 0 ? absl::OkStatus() : Error("write"); }
 
+void File::StartSync() { sync_file_range(fd_, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
+absl::Status File::SyncFileSystem() { return syncfs(fd_) == 0 ? absl::OkStatus() : Error("write"); }
+
 absl::Status File::Lock() {
   return flock(fd_, LOCK_EX | LOCK_NB) == 0 ? absl::OkStatus() : Error("lock");
 }

@@ -26,6 +26,10 @@ class File {
   absl::Status Write(std::string_view data);
   // Returns once the contents, or a folder's names, are on the disk.
   absl::Status Sync();
+  // Starts writing the contents to the disk, and does not wait for that.
+  void StartSync();
+  // Returns once all of its file system is on the disk. It reports the failed writes since Open.
+  absl::Status SyncFileSystem();
   // Locks it until it is closed or the process dies. UNAVAILABLE if someone else has.
   absl::Status Lock();
 

@@ -99,7 +99,8 @@ absl::Status Mark(const fs::path& path) { return File::Open(path, O_WRONLY | O_C
 absl::Status WriteFile(const fs::path& path, absl::FunctionRef<absl::Status(Sink)> contents) {
   ABSL_ASSIGN_OR_RETURN(const auto file, File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
   ABSL_RETURN_IF_ERROR(contents([&](std::string_view piece) { return file->Write(piece); }));
-  return file->Sync();
+  file->StartSync();
+  return absl::OkStatus();
 }
 
 absl::Status WriteMessage(const fs::path& path, const google::protobuf::Message& message) {

@@ -53,7 +53,7 @@ absl::Status RemoveOwnFiles(const fs::path& folder);
 
 // Makes an empty file, unless it is there.
 absl::Status Mark(const fs::path& path);
-// These return once the new file is on the disk.
+// These do not wait for the disk.
 absl::Status WriteFile(const fs::path& path, absl::FunctionRef<absl::Status(Sink)> contents);
 absl::Status WriteMessage(const fs::path& path, const google::protobuf::Message& message);
 absl::Status ReadMessage(const fs::path& path, google::protobuf::Message& message);

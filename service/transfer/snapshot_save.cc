@@ -1,5 +1,7 @@
 #include "service/transfer/snapshot_save.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <climits>
 #include <map>
@@ -11,6 +13,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "attnprep/v1/snapshot.pb.h"
+#include "base/files.h"
 #include "service/transfer/snapshot_files.h"
 #include "service/transfer/transfer.h"
 
@@ -110,6 +113,8 @@ void DescribeSegment(const Segmenter::Segment& segment, v1::SnapshotSegment& out
 
 absl::StatusOr<uint32_t> SaveSnapshot(TransferStore& store, const SequenceStore::Handle& handle,
                                       const fs::path& folder, v1::SnapshotIndex index) {
+  // One wait for the disk at the end, since one for each file takes longer than writing it.
+  ABSL_ASSIGN_OR_RETURN(const auto disk, File::Open(folder, O_RDONLY | O_DIRECTORY));
   ABSL_RETURN_IF_ERROR(SaveModel(handle, folder));
   std::random_device random;
   index.set_id(uint64_t{random()} << 32 | random());
@@ -139,7 +144,7 @@ absl::StatusOr<uint32_t> SaveSnapshot(TransferStore& store, const SequenceStore:
     DescribeSegment(segment, *index.add_segments());
   }
   ABSL_RETURN_IF_ERROR(files::WriteMessage(folder / files::kIndexFile, index));
-  ABSL_RETURN_IF_ERROR(files::SyncFolder(folder));
+  ABSL_RETURN_IF_ERROR(disk->SyncFileSystem());
   return index.sequences();
 }
 
