@@ -24,6 +24,7 @@ absl::Status Caches(Arguments arguments) {
                     cache.model().spec().managed() ? "managed" : "engine's", MiB(cache.bytes()),
                     absl::StrCat(cache.open_count())});
   }
+  for (const auto& [name, why] : listed.refused()) names.push_back(name);
   ABSL_ASSIGN_OR_RETURN(const Arguments doomed, NamesToDelete(arguments, names));
   for (const std::string& name : doomed) {
     v1::DeleteCacheRequest request;
@@ -32,8 +33,11 @@ absl::Status Caches(Arguments arguments) {
     absl::PrintF("Deleted cache %s.\n", name);
   }
   if (!doomed.empty()) return absl::OkStatus();
-  absl::PrintF("Caches: %d.\n", names.size());
+  absl::PrintF("Caches: %d.\n", listed.caches_size());
   PrintTable(rows);
+  for (const auto& [name, why] : listed.refused()) {
+    absl::PrintF("The keeper also holds %s, which this service cannot adopt: %s\n", name, why);
+  }
   return absl::OkStatus();
 }
 

@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/descriptor.h"
 #include "base/unix_socket.h"
 #include "bench/main_job.h"
 #include "bench/report.h"
@@ -124,6 +125,32 @@ absl::Status CheckGpu(const v1::DeviceInfo& wanted) {
   return absl::OkStatus();
 }
 
+absl::Status CheckDurability(Client& client) {
+  const std::string& keeper = client.server().keeper();
+  if (keeper.empty()) {
+    Print("", "keeper", "none, so the caches end with the service");
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<Cache> cache = CreateScratchCache(client, bench::MainJob::Layout());
+  if (!cache.ok()) {
+    return Fail("descriptor", cache.status().message(),
+                absl::StrCat("Mount the socket's whole folder, and not the socket alone: a durable "
+                             "cache's descriptor comes from ",
+                             client.options().address, kDescriptorSocketSuffix));
+  }
+  Print("ok", "descriptor", "a durable cache's descriptor arrives, and maps");
+  v1::GetServerInfoRequest request;
+  ABSL_ASSIGN_OR_RETURN(
+      const auto now,
+      client.Call(client.stub(), &v1::AttnPrepService::Stub::GetServerInfo, request));
+  if (!now.keeper_connected()) {
+    return Fail("keeper", "the service has lost it, so the caches would end with the service",
+                absl::StrFormat("Start `attnprep-keeper %s`.", keeper));
+  }
+  Print("ok", "keeper", keeper);
+  return absl::OkStatus();
+}
+
 // The service writes memory that this process allocated.
 absl::Status ShareOwnMemory(Client& client, runtime::Stream& stream) {
   const std::string sent = "a round trip";
@@ -203,6 +230,9 @@ absl::Status Doctor(Arguments) {
 
   const auto client =
       Client::Connect({.address = address, .name = "doctor", .rpc_timeout = absl::Seconds(30)});
+  if (client.ok()) {
+    ABSL_RETURN_IF_ERROR(CheckDurability(**client));
+  }
   status = client.ok() ? RoundTrip(**client) : client.status();
   if (status.ok()) return status;
   return Fail("round trip", status.message(),

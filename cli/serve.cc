@@ -39,6 +39,7 @@
   X(stall_timeout, "How long work may wait for its client before it is aborted.")                  \
   X(caches, R"(Caches to make at start, as JSON: {"kv": {"model": {"preset": "glm-5"}}}.)")        \
   X(snapshot_dir, "A folder that keeps the managed caches from an orderly stop to later starts.")  \
+  X(keeper, "unix:PATH of an attnprep-keeper. The caches then outlive this service.")              \
   X(memory_wait, "How long the start waits for memory, such as an earlier service's cache.")       \
   X(max_message_mib, "The largest request or response.")                                           \
   X(max_connections, "The most open connections.")                                                 \

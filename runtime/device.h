@@ -22,8 +22,10 @@ class Memory {
  public:
   virtual ~Memory() = default;
   virtual std::span<std::byte> bytes() const = 0;
-  // How another process maps it. Empty for host memory.
+  // How another process maps it. Empty for host memory and for durable memory.
   virtual v1::MemoryHandle handle() const = 0;
+  // Of memory from AllocateDurable, which closes it.
+  virtual int descriptor() const { return -1; }
 };
 
 // Marks a point in a stream.
@@ -101,6 +103,11 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t bytes) = 0;
   // Maps all of another process's allocation. Errors start with the handle's field.
   virtual absl::StatusOr<std::unique_ptr<Memory>> Import(const v1::MemoryHandle& handle) = 0;
+  // As Allocate, but it lasts for as long as any process has a mapping or a copy of its descriptor.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> AllocateDurable(uint64_t bytes) = 0;
+  // Maps such memory, which has `bytes`. The result needs neither the descriptor nor this device.
+  // Its destructor waits for no stream.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> MapDurable(int descriptor, uint64_t bytes) = 0;
   // For memory from the caller's own cudaMalloc.
   virtual absl::StatusOr<Export> ExportAllocation(const void* address) = 0;
   // Zeroed host memory that streams and kernels reach at the same address.

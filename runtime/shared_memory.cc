@@ -89,7 +89,7 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(uint64_t byte
   const int fd = shm_open(memory->name_.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
   if (fd < 0) return absl::ErrnoToStatus(errno, "cannot create a file in /dev/shm");
   const absl::Cleanup close_fd = [fd] { close(fd); };
-  memory->created_ = true;
+  memory->owns_name_ = true;
   if (shared_group >= 0 && (fchown(fd, -1, shared_group) != 0 || fchmod(fd, 0660) != 0)) {
     return absl::ErrnoToStatus(errno, "cannot give a file in /dev/shm to the socket's group");
   }
@@ -141,6 +141,12 @@ void SharedMemory::RemoveOrphans() {
   }
 }
 
+absl::StatusOr<Descriptor> SharedMemory::LockName() const {
+  Descriptor file(shm_open(name_.c_str(), O_RDWR | O_NONBLOCK, 0));
+  if (file.valid() && flock(file.get(), LOCK_SH | LOCK_NB) == 0) return file;
+  return absl::ErrnoToStatus(errno, "cannot lock " + Quoted(name_));
+}
+
 void SharedMemory::SurviveDamage() {
   static std::once_flag once;
   std::call_once(once, [] {
@@ -159,7 +165,7 @@ bool SharedMemory::IsDamaged(const void* address) {
 }
 
 SharedMemory::~SharedMemory() {
-  if (created_) shm_unlink(name_.c_str());
+  if (owns_name_) shm_unlink(name_.c_str());
   if (bytes_.empty()) return;
   {
     const std::scoped_lock lock(AllMappings().mutex);

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "base/descriptor.h"
 #include "runtime/device.h"
 
 namespace attnprep::runtime {
@@ -38,6 +39,10 @@ class SharedMemory final : public Memory {
   std::span<std::byte> bytes() const override { return bytes_; }
   v1::MemoryHandle handle() const override;
   const std::string& name() const { return name_; }
+  // Whether the destructor removes the name.
+  void set_owns_name(bool owns) { owns_name_ = owns; }
+  // For as long as any process has a copy of the result, RemoveOrphans spares the name.
+  absl::StatusOr<Descriptor> LockName() const;
 
  private:
   explicit SharedMemory(std::string name) : name_(std::move(name)) {}
@@ -45,7 +50,7 @@ class SharedMemory final : public Memory {
 
   std::string name_;
   std::span<std::byte> bytes_;
-  bool created_ = false;
+  bool owns_name_ = false;
 };
 
 }  // namespace attnprep::runtime

@@ -28,6 +28,7 @@ struct Options {
   absl::Duration stall_timeout = absl::Seconds(30);
   std::string caches;
   std::string snapshot_dir;
+  std::string keeper;
   absl::Duration memory_wait = absl::Minutes(10);
 
   uint32_t max_message_mib = 32;

@@ -13,7 +13,8 @@ if [[ $# == 1 ]]; then
   found="$(./dev bazel query 'attr(tags, "\bgpu\b", kind(cc_test, //...))')"
   mapfile -t tests <<<"$found"
 fi
-./dev bazel build //cli:attnprep //client/inprocess:libattnprep.so "${tests[@]}"
+./dev bazel build //cli:attnprep //service/keeper:attnprep-keeper //client/inprocess:libattnprep.so \
+  "${tests[@]}"
 
 sdk="$(cd .tools/sdk && pwd -P)"
 out=dist/attnprep
@@ -38,6 +39,7 @@ add() {
 }
 
 add bazel-bin/cli/attnprep bin/attnprep
+add bazel-bin/service/keeper/attnprep-keeper bin/attnprep-keeper
 add bazel-bin/client/inprocess/libattnprep.so lib/libattnprep.so
 if "$sdk/bin/x86_64-conda-linux-gnu-objdump" -T "$out/lib/libattnprep.so" |
   grep -E 'GLIBCXX_3\.4\.3[1-9]|CXXABI_1\.3\.1[4-9]'; then

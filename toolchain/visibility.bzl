@@ -14,7 +14,7 @@ ABOVE_RUNTIME = ABOVE_SERVICE + [
 RUNTIME_AND_ABOVE = ABOVE_RUNTIME + ["//runtime:__subpackages__"]
 
 # The folders of service/, from the top down.
-_SERVICE = ["server", "rpc", "transfer", "prefixes", "sequences", "core", "cache", "model", "scheduler"]
+_SERVICE = ["server", "rpc", "transfer", "prefixes", "sequences", "core", "cache", "durable", "keeper", "model", "scheduler"]
 
 def above(folder):
     """Who may depend on a folder of service/."""

@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "base/descriptor.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "client/cpp/request_id.h"
@@ -63,6 +64,35 @@ absl::StatusOr<std::shared_ptr<Client>> Client::Connect(const ClientOptions& opt
   ABSL_RETURN_IF_ERROR(
       Prefixed(absl::StrCat("cannot connect to ", Quoted(options.address), ": "), client->Open()));
   return client;
+}
+
+absl::StatusOr<std::shared_ptr<Client>> Client::Reconnect(const ClientOptions& options,
+                                                          absl::Span<Cache* const> caches,
+                                                          absl::Duration timeout) {
+  const ClientOptions own = options;  // They may be the old client's.
+  const absl::Time deadline = absl::Now() + timeout;
+  for (const Cache* cache : caches) {
+    if (cache->durable_ == nullptr) return absl::FailedPreconditionError("a cache is not durable");
+  }
+  while (true) {
+    for (Cache* cache : caches) cache->slab_.owner_ = cache->durable_;  // Lets go of its client.
+    absl::StatusOr<std::shared_ptr<Client>> client = Connect(own);
+    for (Cache* cache : caches) {
+      if (!client.ok()) break;
+      if (absl::Status reopened = (*client)->Reopen(*cache); !reopened.ok()) client = reopened;
+    }
+    if (!absl::IsUnavailable(client.status()) || absl::Now() >= deadline) return client;
+    absl::SleepFor(absl::Milliseconds(10));
+  }
+}
+
+absl::Status Client::Reopen(Cache& cache) {
+  v1::OpenCacheRequest request;
+  request.set_name(cache.info().name());
+  *request.mutable_earlier() = cache.proto().region();
+  ABSL_RETURN_IF_ERROR(Call(*stub_, &Stub::OpenCache, request).status());
+  ABSL_ASSIGN_OR_RETURN(cache.slab_, Map(cache.proto().region(), cache.durable_));
+  return absl::OkStatus();
 }
 
 std::shared_ptr<grpc::Channel> OpenChannel(const ClientOptions& options) {
@@ -173,6 +203,12 @@ void Client::Release(absl::Span<const uint64_t> ids) {
 }
 
 absl::StatusOr<Region> Client::Map(const v1::Region& region) {
+  std::shared_ptr<runtime::Memory> mapping;
+  return Map(region, mapping);
+}
+
+absl::StatusOr<Region> Client::Map(const v1::Region& region,
+                                   std::shared_ptr<runtime::Memory>& mapping) {
   struct Owner {
     ~Owner() {
       mapping.reset();
@@ -180,22 +216,28 @@ absl::StatusOr<Region> Client::Map(const v1::Region& region) {
     }
     std::shared_ptr<Client> client;
     uint64_t id;
-    std::unique_ptr<runtime::Memory> mapping;
+    std::shared_ptr<runtime::Memory> mapping;
   };
   const auto owner = std::make_shared<Owner>(shared_from_this(), region.id());
   Region result;
   result.id_ = region.id();
   result.owner_ = owner;
-  if (region.has_handle()) {
-    ABSL_ASSIGN_OR_RETURN(owner->mapping, device_->Import(region.handle()));
-    result.bytes_ = owner->mapping->bytes().first(region.bytes());
+  if (mapping == nullptr && region.handle().has_durable()) {
+    const v1::DurableMemory& durable = region.handle().durable();
+    ABSL_ASSIGN_OR_RETURN(const Descriptor file, FetchDescriptor(options_.address, durable.name()));
+    ABSL_ASSIGN_OR_RETURN(mapping, device_->MapDurable(file.get(), durable.bytes()));
+  } else if (mapping == nullptr && region.has_handle()) {
+    ABSL_ASSIGN_OR_RETURN(mapping, device_->Import(region.handle()));
   }
+  if (mapping != nullptr) result.bytes_ = mapping->bytes().first(region.bytes());
+  owner->mapping = mapping;
   return result;
 }
 
 absl::StatusOr<Cache> Client::Map(v1::Cache cache) {
   Cache result;
-  ABSL_ASSIGN_OR_RETURN(result.slab_, Map(cache.region()));
+  ABSL_ASSIGN_OR_RETURN(result.slab_, Map(cache.region(), result.durable_));
+  if (!cache.info().durable()) result.durable_ = nullptr;
   result.cache_ = std::make_shared<const v1::Cache>(std::move(cache));
   return result;
 }

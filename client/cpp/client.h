@@ -37,10 +37,17 @@ struct ClientOptions {
 //
 // If the service dies or aborts the connection, every stream that waits for it goes on, and
 // status() turns bad. Destroy the client and its handles then: they keep the service's memory
-// allocated.
+// allocated. Reconnect carries durable caches over to the next service.
 class Client : public std::enable_shared_from_this<Client> {
  public:
   static absl::StatusOr<std::shared_ptr<Client>> Connect(const ClientOptions& options);
+  // Connects to the service that follows one that has gone, and waits for it for up to `timeout`.
+  // The durable `caches` stay mapped throughout and keep their ids, so their pointers,
+  // tensors and views stay valid. Drop the old client and its other handles first: the next service
+  // may need their memory. NOT_FOUND if a cache is gone. After an error it can be called again.
+  static absl::StatusOr<std::shared_ptr<Client>> Reconnect(const ClientOptions& options,
+                                                           absl::Span<Cache* const> caches,
+                                                           absl::Duration timeout);
   ~Client();
 
   // Zeroed memory of the service, mapped here.
@@ -129,7 +136,10 @@ class Client : public std::enable_shared_from_this<Client> {
   void SetUp(grpc::ClientContext& context) const;
   absl::Status Explain(const grpc::Status& status) const;
   absl::StatusOr<Region> Map(const v1::Region& region);
+  // Uses `mapping`, and makes it if it is null.
+  absl::StatusOr<Region> Map(const v1::Region& region, std::shared_ptr<runtime::Memory>& mapping);
   absl::StatusOr<Cache> Map(v1::Cache cache);
+  absl::Status Reopen(Cache& cache);
   void ReleaseLater(const v1::RunResponse& response, std::span<CUstream_st* const> readers);
   v1::Release TakeUnreleased();
 

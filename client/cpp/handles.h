@@ -71,6 +71,7 @@ class Cache {
   friend class Client;
 
   Region slab_;
+  std::shared_ptr<runtime::Memory> durable_;  // The slab's mapping, if it outlives the service.
   std::shared_ptr<const v1::Cache> cache_;
 };
 

@@ -84,6 +84,21 @@ void attnprep_close(attnprep_session* session) {
   delete session;
 }
 
+int attnprep_map(attnprep_session* session, const char* address, const void* cache,
+                 size_t cache_size, void** slab) {
+  const auto keeper = KeepGpu(*session->session);
+  return Report([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto parsed, Parse<v1::Cache>(cache, cache_size));
+    ABSL_ASSIGN_OR_RETURN(*slab, session->session->Map(address, parsed));
+    return absl::OkStatus();
+  }());
+}
+
+void attnprep_unmap(attnprep_session* session, void* slab) {
+  const auto keeper = KeepGpu(*session->session);
+  session->session->Unmap(slab);
+}
+
 int attnprep_attach(attnprep_session* session, const void* cache, size_t cache_size, void* slab) {
   const auto keeper = KeepGpu(*session->session);
   const auto parsed = Parse<v1::Cache>(cache, cache_size);

@@ -1,8 +1,8 @@
 /* libattnprep.so: runs operations on the caller's own stream, and drives the client's side of
  * plans.
  *
- * It makes no RPC and maps no cache: the caller does both, and passes serialized attnprep.v1
- * messages and addresses. Any thread may call it, and keeps its current GPU.
+ * It makes no RPC and maps only durable caches: the caller does the rest, and passes serialized
+ * attnprep.v1 messages and addresses. Any thread may call it, and keeps its current GPU.
  *
  * A function that returns int gives 0, or a gRPC status code with attnprep_last_error() set.
  * A `stream` is a cudaStream_t, and what is enqueued on it can be captured in a CUDA graph. On the
@@ -43,6 +43,14 @@ int attnprep_open(const void* device, size_t device_size, attnprep_session** ses
 
 /* Its programs and plans must have been destroyed. This and the other destroyers take NULL. */
 void attnprep_close(attnprep_session* session);
+
+/* Maps a durable cache, given the service's `address`, such as "unix:/run/attnprep/gpu0.sock", and
+ * the Cache message. The mapping, and all that is launched on it, outlives the service. */
+int attnprep_map(attnprep_session* session, const char* address, const void* cache,
+                 size_t cache_size, void** slab);
+
+/* Undoes that, as closing the session does. The streams must be done with the slab. */
+void attnprep_unmap(attnprep_session* session, void* slab);
 
 /* Lets operations use an open cache, as a region and for its views. `cache` is the Cache message
  * and `slab` is this process's mapping. FAILED_PRECONDITION if its layout version is not the

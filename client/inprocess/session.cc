@@ -5,6 +5,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "base/descriptor.h"
 #include "base/text.h"
 #include "runtime/ops/compile.h"
 #include "runtime/ops/view.h"
@@ -103,6 +104,25 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const v1::DeviceInfo& dev
   ABSL_ASSIGN_OR_RETURN(session->own_counters_,
                         session->device_->AllocateHost(sizeof(kernels::Counters)));
   return session;
+}
+
+absl::StatusOr<std::byte*> Session::Map(std::string_view address, const v1::Cache& cache) {
+  if (!cache.region().handle().has_durable()) {
+    return absl::InvalidArgumentError("the cache is not durable; open its handle yourself");
+  }
+  const v1::DurableMemory& durable = cache.region().handle().durable();
+  ABSL_ASSIGN_OR_RETURN(const Descriptor file, FetchDescriptor(address, durable.name()));
+  ABSL_ASSIGN_OR_RETURN(auto memory, device_->MapDurable(file.get(), durable.bytes()));
+  std::byte* slab = memory->bytes().data();
+  const absl::MutexLock lock(mutex_);
+  mapped_[slab] = std::move(memory);
+  return slab;
+}
+
+void Session::Unmap(const void* slab) {
+  mutex_.lock();
+  const auto mapping = mapped_.extract(slab);  // Unmapping may block, so not under the lock.
+  mutex_.unlock();
 }
 
 absl::Status Session::Attach(const v1::Cache& cache, std::byte* slab) {

@@ -36,6 +36,9 @@ class Session {
 
   runtime::Device& device() const { return *device_; }
 
+  absl::StatusOr<std::byte*> Map(std::string_view address, const v1::Cache& cache);
+  void Unmap(const void* slab);
+
   absl::Status Attach(const v1::Cache& cache, std::byte* slab);
   void Detach(uint64_t id);
 
@@ -63,6 +66,8 @@ class Session {
   std::unique_ptr<runtime::Memory> own_counters_;  // For programs that touch no cache.
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<uint64_t, Attached> caches_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<const void*, std::unique_ptr<runtime::Memory>> mapped_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 // Refuses what another release of attnprep has laid out.

@@ -14,6 +14,7 @@
 #include "absl/synchronization/notification.h"
 #include "base/backoff.h"
 #include "runtime/shared_memory.h"
+#include "runtime/unnamed_memory.h"
 #include "runtime/words.h"
 
 namespace attnprep::runtime {
@@ -186,6 +187,14 @@ class CpuDevice final : public Device {
           "start it with --device=cuda, or pass shared memory");
     }
     return SharedMemory::Open(handle.shm_name());
+  }
+
+  absl::StatusOr<std::unique_ptr<Memory>> AllocateDurable(uint64_t bytes) override {
+    return CreateUnnamedMemory(bytes);
+  }
+
+  absl::StatusOr<std::unique_ptr<Memory>> MapDurable(int descriptor, uint64_t bytes) override {
+    return MapUnnamedMemory(descriptor, bytes);
   }
 
   absl::StatusOr<Export> ExportAllocation(const void*) override {

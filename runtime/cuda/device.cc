@@ -8,9 +8,11 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/round.h"
 #include "base/text.h"
 #include "runtime/cuda/requirements.h"
 #include "runtime/cuda/stream.h"
+#include "runtime/cuda/virtual_memory.h"
 #include "runtime/shared_memory.h"
 
 namespace attnprep::runtime {
@@ -92,25 +94,23 @@ class CudaDevice final : public Device {
   const v1::DeviceInfo& info() const override { return info_; }
 
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t bytes) override {
-    gpu_.Use();
-    size_t available = 0;
-    size_t total = 0;
-    ABSL_RETURN_IF_ERROR(CudaStatus(cudaMemGetInfo(&available, &total), "cudaMemGetInfo"));
-    const uint64_t rounded = (bytes + kExportGranule - 1) / kExportGranule * kExportGranule;
-    void* data = nullptr;
-    const absl::Status status = CudaStatus(
-        bytes > total ? cudaErrorMemoryAllocation : cudaMalloc(&data, rounded), "cudaMalloc");
-    if (absl::IsResourceExhausted(status)) {
-      return absl::ResourceExhaustedError(absl::StrFormat(
-          "cannot allocate %d bytes: the GPU has %d of %d free", bytes, available, total));
-    }
-    ABSL_RETURN_IF_ERROR(status);
-    auto memory = std::make_unique<CudaMemory>(gpu_, data, rounded, cudaFree);
-    ABSL_ASSIGN_OR_RETURN(Export exported, ExportAllocation(data));
-    memory->set_handle(std::move(exported.handle));
-    ABSL_RETURN_IF_ERROR(own_stream_->Fill(data, 0, rounded));
-    ABSL_RETURN_IF_ERROR(own_stream_->Synchronize());
-    return memory;
+    return Zeroed(bytes, [&]() -> absl::StatusOr<std::unique_ptr<Memory>> {
+      const uint64_t rounded = RoundUp(bytes, kExportGranule);
+      void* data = nullptr;
+      ABSL_RETURN_IF_ERROR(CudaStatus(cudaMalloc(&data, rounded), "cudaMalloc"));
+      auto memory = std::make_unique<CudaMemory>(gpu_, data, rounded, cudaFree);
+      ABSL_ASSIGN_OR_RETURN(Export exported, ExportAllocation(data));
+      memory->set_handle(std::move(exported.handle));
+      return memory;
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<Memory>> AllocateDurable(uint64_t bytes) override {
+    return Zeroed(bytes, [&] { return CreateVirtualMemory(gpu_.ordinal, bytes); });
+  }
+
+  absl::StatusOr<std::unique_ptr<Memory>> MapDurable(int descriptor, uint64_t bytes) override {
+    return MapVirtualMemory(gpu_.ordinal, descriptor, bytes);
   }
 
   absl::StatusOr<std::unique_ptr<Memory>> Import(const v1::MemoryHandle& handle) override {
@@ -230,6 +230,25 @@ class CudaDevice final : public Device {
   }
 
  private:
+  absl::StatusOr<std::unique_ptr<Memory>> Zeroed(
+      uint64_t bytes, absl::FunctionRef<absl::StatusOr<std::unique_ptr<Memory>>()> allocate) {
+    gpu_.Use();
+    size_t available = 0;
+    size_t total = 0;
+    ABSL_RETURN_IF_ERROR(CudaStatus(cudaMemGetInfo(&available, &total), "cudaMemGetInfo"));
+    absl::StatusOr<std::unique_ptr<Memory>> memory = absl::ResourceExhaustedError("");
+    if (bytes <= total) memory = allocate();
+    if (absl::IsResourceExhausted(memory.status())) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "cannot allocate %d bytes: the GPU has %d of %d free", bytes, available, total));
+    }
+    ABSL_RETURN_IF_ERROR(memory.status());
+    const std::span<std::byte> all = (*memory)->bytes();
+    ABSL_RETURN_IF_ERROR(own_stream_->Fill(all.data(), 0, all.size()));
+    ABSL_RETURN_IF_ERROR(own_stream_->Synchronize());
+    return memory;
+  }
+
   // Empty if there is none.
   std::span<std::byte> AllocationAt(const void* address) const {
     CUdeviceptr start = 0;

@@ -58,7 +58,7 @@ absl::Status CheckSame(const v1::CacheInfo& existing, const v1::CacheInfo& wante
                       Quoted(existing.name()), differences));
 }
 
-absl::StatusOr<SlabLayout> LayOutCache(const v1::CreateCacheRequest& request) {
+absl::StatusOr<SlabLayout> LayOutUnnamed(const v1::CreateCacheRequest& request) {
   if (request.has_layout()) {
     absl::StatusOr<SlabLayout> layout = LayOutSlab(request.layout());
     ABSL_RETURN_IF_ERROR(Prefixed("layout.", layout.status()));
@@ -75,10 +75,26 @@ absl::StatusOr<SlabLayout> LayOutCache(const v1::CreateCacheRequest& request) {
 
 }  // namespace
 
-Cache::Cache(SlabLayout layout, std::shared_ptr<runtime::Memory> memory)
-    : layout_(std::move(layout)), memory_(std::move(memory)) {
+absl::StatusOr<SlabLayout> LayOutCache(const v1::CreateCacheRequest& request) {
+  ABSL_ASSIGN_OR_RETURN(SlabLayout layout, LayOutUnnamed(request));
+  ABSL_RETURN_IF_ERROR(CheckName(request.name()));
+  layout.info.set_name(request.name());
+  return layout;
+}
+
+Cache::Cache(SlabLayout layout, std::shared_ptr<runtime::Memory> memory,
+             std::shared_ptr<KeptCache> kept)
+    : layout_(std::move(layout)), memory_(std::move(memory)), kept_(std::move(kept)) {
   views_ = runtime::BindViews(this->layout().views(), tensors(), slab(),
                               layout_.info.model().spec().managed());
+}
+
+v1::MemoryHandle Cache::handle() const {
+  if (kept_ == nullptr) return memory_->handle();
+  v1::MemoryHandle handle;
+  handle.mutable_durable()->set_name(kept_->slab_name());
+  handle.mutable_durable()->set_bytes(memory_->bytes().size());
+  return handle;
 }
 
 const v1::View* Cache::FindView(std::string_view name) const {
@@ -89,6 +105,7 @@ const v1::View* Cache::FindView(std::string_view name) const {
 v1::CacheInfo Cache::Info() const {
   v1::CacheInfo info = layout_.info;
   info.set_open_count(open_count_);
+  info.set_durable(kept_ != nullptr);
   return info;
 }
 
@@ -96,7 +113,7 @@ v1::Cache Cache::Describe(uint64_t id) const {
   v1::Cache cache;
   cache.mutable_region()->set_id(id);
   cache.mutable_region()->set_bytes(slab().size());
-  *cache.mutable_region()->mutable_handle() = memory_->handle();
+  *cache.mutable_region()->mutable_handle() = handle();
   *cache.mutable_info() = Info();
   for (const auto& [name, tensor] : layout_.tensors) {
     ((*cache.mutable_tensors())[name] = tensor).set_region(id);
@@ -120,6 +137,12 @@ CacheStore::CacheStore(const Options& options, Allocator& allocator, Scheduler& 
         {{"kind", std::string(kind)}}));
   }
   metrics.OnScrape([this] { ReportFaults(); });
+  auto& lost = metrics.Gauge("keeper_lost", "1 while no keeper holds the durable caches.");
+  auto& refused = metrics.Gauge("refused_caches", "Durable caches that could not be adopted.");
+  metrics.OnScrape([this, &lost, &refused] {
+    lost.Set(durable_ != nullptr && !keeper_connected() ? 1 : 0);
+    refused.Set(Refused().size());
+  });
 }
 
 absl::Status CacheStore::CheckWorkspace(const v1::CacheInfo& info) const {
@@ -138,11 +161,10 @@ absl::Status CacheStore::CheckWorkspace(const v1::CacheInfo& info) const {
 absl::StatusOr<bool> CacheStore::Create(const v1::CreateCacheRequest& request, Opener open) {
   const std::string& name = request.name();
   ABSL_ASSIGN_OR_RETURN(SlabLayout layout, LayOutCache(request));
-  ABSL_RETURN_IF_ERROR(CheckName(name));
-  layout.info.set_name(name);
 
   const absl::MutexLock creating(create_mutex_);
-  if (const auto existing = Find(name); existing.ok()) {
+  if (const auto existing = Find(name); !absl::IsNotFound(existing.status())) {
+    ABSL_RETURN_IF_ERROR(existing.status());
     if (!request.open_existing()) {
       return absl::AlreadyExistsError(absl::StrFormat(
           "cache %s exists; open it, delete it, or set open_existing", Quoted(name)));
@@ -156,15 +178,23 @@ absl::StatusOr<bool> CacheStore::Create(const v1::CreateCacheRequest& request, O
         "there are %d caches, the most that --max_caches allows; delete one", options_.max_caches));
   }
   ABSL_RETURN_IF_ERROR(CheckWorkspace(layout.info));
-  ABSL_ASSIGN_OR_RETURN(auto memory,
-                        allocator_.Allocate(layout.info.bytes(), Allocator::Use::kCache));
-  auto cache = std::make_shared<Cache>(std::move(layout), std::move(memory));
+  ABSL_ASSIGN_OR_RETURN(auto cache, Make(request, std::move(layout)));
   ABSL_RETURN_IF_ERROR(Initialize(*cache));
   ABSL_RETURN_IF_ERROR(open(cache));
+  if (cache->kept() != nullptr) cache->kept()->Publish();
   LOG(INFO) << "Created cache " << Quoted(name) << " of " << cache->slab().size() << " bytes";
   const absl::MutexLock lock(mutex_);
   caches_[name] = std::move(cache);
   return true;
+}
+
+absl::StatusOr<std::shared_ptr<Cache>> CacheStore::Make(const v1::CreateCacheRequest& request,
+                                                        SlabLayout layout) {
+  if (durable_ != nullptr && !request.model().managed())
+    return MakeDurable(request, std::move(layout));
+  ABSL_ASSIGN_OR_RETURN(auto memory,
+                        allocator_.Allocate(layout.info.bytes(), Allocator::Use::kCache));
+  return std::make_shared<Cache>(std::move(layout), std::move(memory));
 }
 
 absl::Status CacheStore::Initialize(const Cache& cache) {
@@ -198,6 +228,13 @@ absl::Status CacheStore::Initialize(const Cache& cache) {
 absl::StatusOr<std::shared_ptr<Cache>> CacheStore::Find(const std::string& name) const {
   const absl::MutexLock lock(mutex_);
   if (const auto found = caches_.find(name); found != caches_.end()) return found->second;
+  if (const auto found = refused_.find(name); found != refused_.end()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the keeper holds a cache %s that this service cannot adopt; start the service that made "
+        "it, or give it up with `attnprep caches delete` or by restarting the keeper. The reason: "
+        "%s",
+        Quoted(name), found->second.why));
+  }
   return absl::NotFoundError(absl::StrFormat("there is no cache named %s", Quoted(name)));
 }
 
@@ -211,7 +248,15 @@ std::vector<std::shared_ptr<Cache>> CacheStore::List() const {
 
 absl::Status CacheStore::Delete(const std::string& name) {
   const absl::MutexLock creating(create_mutex_);
+  mutex_.lock();
+  const auto refused = refused_.extract(name);
+  mutex_.unlock();
+  if (refused) {
+    refused.mapped().kept->Delete();
+    return absl::OkStatus();
+  }
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Cache> cache, Find(name));
+  if (cache->kept() != nullptr) cache->kept()->Delete();
   ReportFaults();
   LOG(INFO) << "Deleted cache " << Quoted(name);
   const absl::MutexLock lock(mutex_);

@@ -23,7 +23,8 @@ uint64_t RandomBits() {
 
 }  // namespace
 
-absl::StatusOr<uint64_t> Connection::Add(Kind kind, std::shared_ptr<Resource> resource) {
+absl::StatusOr<uint64_t> Connection::Add(Kind kind, std::shared_ptr<Resource> resource,
+                                         uint64_t id) {
   const Options& options = table_.options_;
   const auto [limit, flag] = kind == Kind::kLease  ? std::pair(options.max_leases, "max_leases")
                              : kind == Kind::kPlan ? std::pair(options.max_plans, "max_plans")
@@ -35,8 +36,9 @@ absl::StatusOr<uint64_t> Connection::Add(Kind kind, std::shared_ptr<Resource> re
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the connection holds %d such ids, the most that --%s allows; release some", count, flag));
   }
+  if (held_.contains(id)) return absl::AlreadyExistsError(absl::StrCat("id ", id, " is in use"));
+  while (id == 0 || held_.contains(id)) id = table_.NewId();
   ++count;
-  const uint64_t id = table_.NewId();
   held_[id] = {kind, std::move(resource)};
   return id;
 }

@@ -42,8 +42,8 @@ class Connection {
   // The queue of its calls. A number that Submit gives is a fence on timeline 0.
   const std::shared_ptr<Queue>& queue() const { return queue_; }
 
-  // Returns the resource's new id.
-  absl::StatusOr<uint64_t> Add(Kind kind, std::shared_ptr<Resource> resource);
+  // Returns the resource's id: a new one, unless `id` gives that of an earlier service.
+  absl::StatusOr<uint64_t> Add(Kind kind, std::shared_ptr<Resource> resource, uint64_t id = 0);
   uint32_t Count(Kind kind) const;
 
   // `what` names the kind of thing wanted, such as "region", and starts the error.

@@ -1,10 +1,14 @@
 #include "service/prefixes/directory.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "attnprep/v1/durable.pb.h"
 #include "base/text.h"
 #include "runtime/words.h"
 
@@ -36,7 +40,73 @@ absl::Status CheckRequest(const v1::OpenDirectoryRequest& request) {
   return absl::OkStatus();
 }
 
+uint64_t DirectoryBytes(uint32_t blocks) {
+  return sizeof(DirectoryHeader) + sizeof(PrefixRecord) * blocks;
+}
+
 }  // namespace
+
+Directory::Directory(std::string cache, const std::shared_ptr<KeptCache>& kept)
+    : cache_(std::move(cache)), kept_(kept) {
+  const absl::Status restored = kept != nullptr ? Restore(*kept) : absl::OkStatus();
+  LOG_IF(WARNING, !restored.ok()) << "The prefixes of cache " << Quoted(cache_)
+                                  << " are lost: " << restored.message();
+}
+
+Directory::~Directory() {
+  const std::shared_ptr<KeptCache> kept = kept_.lock();
+  if (memory_ != nullptr) memory_->set_owns_name(kept == nullptr || kept->deleted());
+}
+
+absl::Status Directory::Restore(KeptCache& kept) {
+  ABSL_ASSIGN_OR_RETURN(const auto records, kept.journal(KeptCache::Section::kPrefixes).Read());
+  if (records.empty()) return absl::OkStatus();
+  v1::DurableDirectory saved;
+  if (!saved.ParseFromString(records[0])) return absl::DataLossError("their record is damaged");
+  ABSL_ASSIGN_OR_RETURN(
+      memory_, runtime::SharedMemory::Open(saved.shm_name(), 0, DirectoryBytes(saved.blocks())));
+  memory_->set_owns_name(true);
+  engine_ = saved.engine();
+  engine_inherited_ = true;
+  identity_.insert(saved.identity().begin(), saved.identity().end());
+  blocks_ = saved.blocks();
+  return absl::OkStatus();
+}
+
+void Directory::Save() const {
+  const std::shared_ptr<KeptCache> kept = kept_.lock();
+  if (kept == nullptr || memory_ == nullptr) return;
+  v1::DurableDirectory saved;
+  saved.set_engine(engine_);
+  saved.mutable_identity()->insert(identity_.begin(), identity_.end());
+  saved.set_blocks(blocks_);
+  saved.set_shm_name(memory_->name());
+  kept->journal(KeptCache::Section::kPrefixes).Reset(saved.SerializeAsString());
+}
+
+// Its connections ended with the last service, but its locks last as long as its processes do.
+absl::Status Directory::CheckEarlierEngineGone() const {
+  ABSL_ASSIGN_OR_RETURN(const Descriptor file, memory_->LockName());
+  struct flock other = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+  if (fcntl(file.get(), F_OFD_GETLK, &other) != 0 || other.l_type == F_UNLCK) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "another engine still holds cache %s, from before the service restarted", Quoted(cache_)));
+}
+
+// New memory, so that a process that still maps the old records cannot publish into these.
+absl::Status Directory::Replace(uint32_t blocks) {
+  ABSL_ASSIGN_OR_RETURN(auto memory, runtime::SharedMemory::Create(DirectoryBytes(blocks)));
+  if (const std::shared_ptr<KeptCache> kept = kept_.lock()) {
+    ABSL_ASSIGN_OR_RETURN(Descriptor lock, memory->LockName());
+    kept->journal(KeptCache::Section::kPrefixes).Clear();
+    kept->KeepDirectory(std::move(lock));
+  }
+  memory_ = std::move(memory);
+  blocks_ = blocks;
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::shared_ptr<DirectoryHold>> Directory::Join(
     const v1::OpenDirectoryRequest& request, const std::string& client_name) {
@@ -47,17 +117,17 @@ absl::StatusOr<std::shared_ptr<DirectoryHold>> Directory::Join(
         absl::StrFormat("another engine still holds cache %s, through %s", Quoted(cache_),
                         absl::StrJoin(holders, ", ", quote)));
   }
+  if (engine_inherited_ && request.engine() != engine_) {
+    ABSL_RETURN_IF_ERROR(CheckEarlierEngineGone());
+  }
   std::map<std::string, std::string> identity(request.identity().begin(), request.identity().end());
   if (request.blocks() != 0 && (request.blocks() != blocks_ || identity != identity_)) {
-    // New memory, so that a process that still maps the old records cannot publish into these.
-    ABSL_ASSIGN_OR_RETURN(auto memory,
-                          runtime::SharedMemory::Create(sizeof(DirectoryHeader) +
-                                                        sizeof(PrefixRecord) * request.blocks()));
-    memory_ = std::move(memory);
-    blocks_ = request.blocks();
+    ABSL_RETURN_IF_ERROR(Replace(request.blocks()));
     identity_ = std::move(identity);
   }
+  engine_inherited_ &= request.engine() == engine_;
   engine_ = request.engine();
+  Save();
   std::erase_if(holds_, [](const auto& hold) { return hold.expired(); });
   auto hold = std::make_shared<DirectoryHold>(client_name);
   holds_.push_back(hold);

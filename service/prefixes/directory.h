@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "attnprep/v1/prefixes.pb.h"
 #include "runtime/shared_memory.h"
+#include "service/durable/durable_store.h"
 #include "service/scheduler/resource.h"
 
 namespace attnprep::service {
@@ -46,7 +47,10 @@ class DirectoryHold final : public Resource {
 // Not thread-safe.
 class Directory {
  public:
-  explicit Directory(std::string cache) : cache_(std::move(cache)) {}
+  // With `kept` it outlives the service, and starts as the last service left it.
+  Directory(std::string cache, const std::shared_ptr<KeptCache>& kept);
+  Directory(Directory&&) = default;
+  ~Directory();
 
   // Does what OpenDirectoryRequest says. On an error nothing has changed.
   absl::StatusOr<std::shared_ptr<DirectoryHold>> Join(const v1::OpenDirectoryRequest& request,
@@ -57,11 +61,17 @@ class Directory {
   std::string shm_name() const { return memory_ ? memory_->name() : ""; }
 
  private:
+  absl::Status Restore(KeptCache& kept);
+  absl::Status CheckEarlierEngineGone() const;
+  absl::Status Replace(uint32_t blocks);
+  void Save() const;
   std::span<PrefixRecord> records() const;
   std::vector<std::string> Holders() const;
 
   std::string cache_;
+  std::weak_ptr<KeptCache> kept_;  // Weak, since it holds the cache's memory.
   std::string engine_;
+  bool engine_inherited_ = false;  // It joined under an earlier service, and may lack a hold here.
   std::vector<std::weak_ptr<DirectoryHold>> holds_;
   std::map<std::string, std::string> identity_;
   uint32_t blocks_ = 0;

@@ -23,6 +23,13 @@ DirectoryStore::DirectoryStore(Core& core)
                                       "Blocks that engines found at their starts.")),
       reused_(core.metrics().Counter("prefix_blocks_reused_total",
                                      "Adopted blocks that a request then used.")) {
+  for (const std::shared_ptr<Cache>& cache : core.caches().List()) {
+    Directory directory(cache->name(), cache->kept());
+    const v1::DirectoryInfo info = directory.Info();
+    if (info.blocks() == 0) continue;
+    entries_.emplace(cache->name(),
+                     Entry{cache, std::move(directory), info.adopted(), info.reused()});
+  }
   core.metrics().OnScrape([this] { List(); });
 }
 
@@ -35,13 +42,16 @@ absl::StatusOr<v1::OpenDirectoryResponse> DirectoryStore::Open(
         "cache %s is managed, so its blocks are not an engine's", Quoted(cache->name())));
   }
   Refresh();
-  Entry& entry =
-      entries_.try_emplace(cache->name(), Entry{cache, Directory(cache->name())}).first->second;
+  if (!entries_.contains(cache->name())) {
+    entries_.emplace(cache->name(), Entry{cache, Directory(cache->name(), cache->kept())});
+  }
+  Entry& entry = entries_.at(cache->name());
   ABSL_ASSIGN_OR_RETURN(auto hold, entry.directory.Join(request, connection.client_name()));
   ABSL_ASSIGN_OR_RETURN(const uint64_t id,
                         connection.Add(Connection::Kind::kOther, std::move(hold)));
   v1::OpenDirectoryResponse response;
   response.set_id(id);
+  response.set_durable(cache->kept() != nullptr);
   response.set_shm_name(entry.directory.shm_name());
   *response.mutable_info() = entry.directory.Info();
   // They are 0 again if it was emptied.

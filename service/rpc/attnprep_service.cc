@@ -25,6 +25,7 @@ v1::ServerInfo DescribeServer(Core& core) {
   info.set_epoch(core.connections().epoch());
   *info.mutable_device() = core.device().info();
   info.set_pid(getpid());
+  info.set_keeper(core.options().keeper);
   info.set_max_message_bytes(MiB(core.options().max_message_mib));
   return info;
 }
@@ -105,9 +106,11 @@ absl::Status AddRegion(Connection& connection, std::shared_ptr<runtime::Memory> 
   return absl::OkStatus();
 }
 
-absl::Status AddCache(Connection& connection, const std::shared_ptr<Cache>& cache, v1::Cache& out) {
-  ABSL_ASSIGN_OR_RETURN(const uint64_t id,
-                        connection.Add(Kind::kCache, std::make_shared<OpenCache>(cache)));
+absl::Status AddCache(Connection& connection, const std::shared_ptr<Cache>& cache, v1::Cache& out,
+                      uint64_t earlier_id = 0) {
+  ABSL_ASSIGN_OR_RETURN(
+      const uint64_t id,
+      connection.Add(Kind::kCache, std::make_shared<OpenCache>(cache), earlier_id));
   out = cache->Describe(id);
   return absl::OkStatus();
 }
@@ -122,6 +125,7 @@ class AttnPrepService final
                              v1::GetServerInfoResponse* response) override {
     return Handle(core_, "GetServerInfo", *context, [&] {
       *response->mutable_info() = info_;
+      response->set_keeper_connected(core_.caches().keeper_connected());
       return absl::OkStatus();
     });
   }
@@ -188,7 +192,14 @@ class AttnPrepService final
                          v1::OpenCacheResponse* response) override {
     return On(*request, "OpenCache", *context, [&](Connection& connection) -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const auto cache, core_.caches().Find(request->name()));
-      return AddCache(connection, cache, *response->mutable_cache());
+      const v1::Region& earlier = request->earlier();
+      if (request->has_earlier() &&
+          (cache->kept() == nullptr ||
+           cache->kept()->slab_name() != earlier.handle().durable().name())) {
+        return absl::NotFoundError(
+            absl::StrCat("cache ", Quoted(cache->name()), " is not the one that was open earlier"));
+      }
+      return AddCache(connection, cache, *response->mutable_cache(), earlier.id());
     });
   }
 
@@ -199,6 +210,8 @@ class AttnPrepService final
         v1::CacheInfo& info = *response->add_caches() = cache->Info();
         if (info.has_model()) info.mutable_model()->clear_layers();
       }
+      const auto refused = core_.caches().Refused();
+      response->mutable_refused()->insert(refused.begin(), refused.end());
       return absl::OkStatus();
     });
   }

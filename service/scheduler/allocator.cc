@@ -44,6 +44,15 @@ absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::Import(const v1::Mem
   return Make(Use::kImported, [&] { return device_.Import(handle); });
 }
 
+absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::AllocateDurable(uint64_t bytes) {
+  return Make(Use::kCache, [&] { return device_.AllocateDurable(bytes); });
+}
+
+absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::MapDurable(int descriptor,
+                                                                       uint64_t bytes) {
+  return Make(Use::kCache, [&] { return device_.MapDurable(descriptor, bytes); });
+}
+
 absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::Make(Use use,
                                                                  absl::FunctionRef<Made()> make) {
   Made memory = make();

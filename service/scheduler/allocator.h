@@ -30,6 +30,10 @@ class Allocator {
   // Zeroed. Memory that was dropped but is still mapped is freed before this gives up.
   absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocate(uint64_t bytes, Use use);
   absl::StatusOr<std::shared_ptr<runtime::Memory>> Import(const v1::MemoryHandle& handle);
+  // For a durable cache: a new one, and that of an earlier service.
+  absl::StatusOr<std::shared_ptr<runtime::Memory>> AllocateDurable(uint64_t bytes);
+  absl::StatusOr<std::shared_ptr<runtime::Memory>> MapDurable(int descriptor, uint64_t bytes);
+  const v1::DeviceInfo& device() const { return device_.info(); }
 
   // Gives any other object the same end. `after` runs once it is destroyed.
   template <typename T>

@@ -23,6 +23,8 @@ class Listeners {
   // Checks the options and takes the path, but does not listen yet. `options` must outlive it.
   static absl::StatusOr<std::unique_ptr<Listeners>> Claim(const Options& options);
 
+  // Of the Unix socket.
+  const std::string& path() const { return path_; }
   // The group of --socket_group.
   std::optional<gid_t> group() const { return group_; }
   // Adds a server for each address to `servers`, even if a later one fails. They are apart because

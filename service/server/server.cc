@@ -7,6 +7,8 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "base/descriptor.h"
 #include "base/round.h"
 #include "base/text.h"
 #include "base/version.h"
@@ -16,6 +18,7 @@
 #include "prometheus/exposer.h"
 #include "runtime/shared_memory.h"
 #include "service/core/core.h"
+#include "service/durable/durable_store.h"
 #include "service/model/budget.h"
 #include "service/model/model.h"
 #include "service/rpc/admin_service.h"
@@ -33,11 +36,15 @@ namespace attnprep::service {
 namespace {
 
 constexpr absl::Duration kMemoryPoll = absl::Milliseconds(250);
+// For a keeper that starts beside the service, or has yet to see the last service go.
+constexpr absl::Duration kKeeperWait = absl::Seconds(10);
+constexpr absl::Duration kKeeperRetry = absl::Milliseconds(20);
 constexpr absl::Duration kDrainPoll = absl::Milliseconds(5);
 
 // --workspace_mib, or by default enough for the caches that are made at start.
 uint64_t SizeWorkspace(const Options& options, const std::vector<v1::CreateCacheRequest>& declared,
-                       const std::vector<SnapshotDir::SavedCache>& saved) {
+                       const std::vector<SnapshotDir::SavedCache>& saved,
+                       const DurableStore::Caches& kept) {
   if (options.workspace_mib != 0) return MiB(options.workspace_mib);
   uint64_t bytes = MiB(kDefaultWorkspaceMib);
   const auto cover = [&](const v1::CreateCacheRequest& request) {
@@ -47,6 +54,7 @@ uint64_t SizeWorkspace(const Options& options, const std::vector<v1::CreateCache
   };
   for (const auto& request : declared) cover(request);
   for (const auto& cache : saved) cover(cache.request);
+  for (const auto& cache : kept) cover(RequestOf(*cache).value_or(v1::CreateCacheRequest()));
   return bytes;
 }
 
@@ -74,7 +82,8 @@ absl::Status Server::Init() {
     snapshots_ = *std::move(folder);
     saved = snapshots_->CachesBesides(declared);
   }
-  const uint64_t workspace_bytes = SizeWorkspace(options_, declared, saved);
+  ABSL_ASSIGN_OR_RETURN(const DurableStore::Caches kept, JoinKeeper());
+  const uint64_t workspace_bytes = SizeWorkspace(options_, declared, saved, kept);
 
   ABSL_RETURN_IF_ERROR(WaitForMemory([&]() -> absl::Status {
     const auto on_fatal = [this](const absl::Status&) { host_.on_fatal(); };
@@ -82,6 +91,7 @@ absl::Status Server::Init() {
                                               host_.open_device ? host_.open_device() : nullptr));
     return absl::OkStatus();
   }));
+  if (durable_ != nullptr) core_->caches().Adopt(*durable_, kept);
   ABSL_ASSIGN_OR_RETURN(sequences_, SequenceStore::Create(*core_));
   ABSL_ASSIGN_OR_RETURN(transfers_, TransferStore::Create(*core_, *sequences_));
   ExportStatusGauges(*core_, *sequences_);
@@ -115,7 +125,37 @@ absl::Status Server::Init() {
   return absl::OkStatus();
 }
 
-absl::Status Server::CreateCache(const v1::CreateCacheRequest& request, bool wait) {
+absl::StatusOr<DurableStore::Caches> Server::JoinKeeper() {
+  DurableStore::Caches kept;
+  std::string_view path = options_.keeper;
+  if (path.empty()) return kept;
+  if (!absl::ConsumePrefix(&path, "unix:")) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("--keeper is %s, but must be unix:PATH", Quoted(options_.keeper)));
+  }
+  const DurableStore::Settings settings = {
+      .keeper_path = std::string(path),
+      .client_path = absl::StrCat(listeners_->path(), kDescriptorSocketSuffix),
+      .group = listeners_->group(),
+      .hook = host_.on_metadata_write};
+  auto store = DurableStore::Open(settings, kept);
+  while (absl::IsUnavailable(store.status()) &&
+         absl::Now() - start_ < std::min(kKeeperWait, options_.memory_wait)) {
+    ABSL_RETURN_IF_ERROR(CheckStop(kKeeperRetry));
+    store = DurableStore::Open(settings, kept);
+  }
+  if (absl::IsUnavailable(store.status())) {
+    return absl::UnavailableError(
+        absl::StrFormat("--keeper: %s. Each service needs an `attnprep-keeper %s` of its own",
+                        store.status().message(), options_.keeper));
+  }
+  ABSL_RETURN_IF_ERROR(Prefixed("--keeper: ", store.status()));
+  durable_ = *std::move(store);
+  return kept;
+}
+
+absl::Status Server::CreateCache(v1::CreateCacheRequest request, bool wait) {
+  request.set_open_existing(true);  // It may have been adopted.
   const auto take = [&] {
     return Prefixed(
         "cache " + Quoted(request.name()) + ": ",

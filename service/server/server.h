@@ -34,6 +34,8 @@ class Device;
 namespace attnprep::service {
 
 class Core;
+class DurableStore;
+class KeptCache;
 class Listeners;
 class SequenceStore;
 class SnapshotDir;
@@ -51,6 +53,8 @@ class Server {
     std::function<bool(absl::Duration)> stop_wanted;
     // Optional. Gives the device in place of Options::device.
     std::function<std::unique_ptr<runtime::Device>()> open_device;
+    // Optional. Called at each point of a write to durable metadata.
+    std::function<void()> on_metadata_write;
   };
 
   // Returns once it is ready for calls: it has its memory, its declared caches and its snapshot.
@@ -69,7 +73,9 @@ class Server {
  private:
   Server(Options options, Host host);
   absl::Status Init();
-  absl::Status CreateCache(const v1::CreateCacheRequest& request, bool wait);
+  // Returns the caches that the keeper holds.
+  absl::StatusOr<std::vector<std::shared_ptr<KeptCache>>> JoinKeeper();
+  absl::Status CreateCache(v1::CreateCacheRequest request, bool wait);
   // Repeats `take` for as long as memory is short, up to Options::memory_wait after the start.
   absl::Status WaitForMemory(absl::FunctionRef<absl::Status()> take);
   absl::Status CheckStop(absl::Duration wait) const;
@@ -84,6 +90,7 @@ class Server {
   const absl::Time start_ = absl::Now();
   std::unique_ptr<Listeners> listeners_;
   std::unique_ptr<SnapshotDir> snapshots_;  // Null without --snapshot_dir.
+  std::unique_ptr<DurableStore> durable_;   // Null without --keeper.
   std::unique_ptr<Core> core_;
   std::unique_ptr<SequenceStore> sequences_;
   std::unique_ptr<TransferStore> transfers_;

@@ -60,6 +60,12 @@ class FaultyDevice final : public runtime::Device {
   absl::StatusOr<std::unique_ptr<Memory>> Import(const v1::MemoryHandle& handle) override {
     return cpu_->Import(handle);
   }
+  absl::StatusOr<std::unique_ptr<Memory>> AllocateDurable(uint64_t bytes) override {
+    return cpu_->AllocateDurable(bytes);
+  }
+  absl::StatusOr<std::unique_ptr<Memory>> MapDurable(int descriptor, uint64_t bytes) override {
+    return cpu_->MapDurable(descriptor, bytes);
+  }
   absl::StatusOr<Export> ExportAllocation(const void* address) override {
     return cpu_->ExportAllocation(address);
   }

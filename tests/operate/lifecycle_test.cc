@@ -54,7 +54,7 @@ class LifecycleTest : public ToyTest {
 
   const TemporaryFolder folder_;
 };
-ON_BOTH_DEVICES(LifecycleTest);
+ON_ALL_DEVICES(LifecycleTest);
 
 TEST_P(LifecycleTest, ADeclaredCacheIsThereWhenTheServiceIsReady) {
   Start({DeclareToy()});
@@ -188,6 +188,7 @@ TEST_P(LifecycleTest, TheDoctorFindsAHealthyServiceAndAMissingOne) {
 }
 
 TEST_P(LifecycleTest, AShortSoak) {
+  if (on_blocking_device()) GTEST_SKIP() << "the soak starts a service of its own";
   if (on_gpu() && client()->server().device().mps()) GTEST_SKIP() << "it kills clients";
   // The first tenth must be enough for the CUDA driver to fill its pools.
   const std::string operations = on_gpu() ? "--operations=200000" : "--operations=2000";

@@ -11,6 +11,7 @@ import attnprep
 if "ATTNPREP_BINARY" not in os.environ:
     built = Path(__file__).resolve().parents[2] / "bazel-bin"
     os.environ["ATTNPREP_BINARY"] = str(built / "cli/attnprep")
+    os.environ["ATTNPREP_KEEPER"] = str(built / "service/keeper/attnprep-keeper")
     os.environ["ATTNPREP_LIBRARY"] = str(built / "client/inprocess/libattnprep.so")
 bundle = Path(os.environ["ATTNPREP_BINARY"]).resolve().parent.parent
 os.environ.setdefault("ATTNPREP_LIBRARY", str(bundle / "lib/libattnprep.so"))

@@ -104,8 +104,10 @@ void ServiceTest::TearDown() {
 
 void ServiceTest::Start(std::vector<std::string> flags) {
   TearDown();
-  flags.insert(flags.begin(), {"--device=" + GetParam(), "--workspace_mib=64", "--staging_mib=16"});
-  service_ = Must(LocalService::Start(ServiceBinary(), flags));
+  flags.insert(flags.begin(), {on_gpu() ? "--device=cuda" : "--device=cpu", "--workspace_mib=64",
+                               "--staging_mib=16"});
+  service_ = Must(LocalService::Start(
+      on_blocking_device() ? "tests/service/blocking_service" : ServiceBinary(), flags));
 }
 
 LocalService& ServiceTest::service() {

@@ -83,7 +83,8 @@ class ChildClient : public testing::Environment {
   std::function<int(const ClientOptions&)> body_;
 };
 
-// Its parameter is the device. It skips "cuda" where there is no GPU.
+// Its parameter is the device. It skips "cuda" where there is no GPU. "blocking" is the CPU device
+// of blocking_device.h.
 class ServiceTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
@@ -99,6 +100,7 @@ class ServiceTest : public testing::TestWithParam<std::string> {
   ClientOptions Options(absl::Duration stall_timeout = absl::ZeroDuration());
   std::shared_ptr<Client> Connect() { return Must(Client::Connect(Options())); }
   bool on_gpu() const { return GetParam() == "cuda"; }
+  bool on_blocking_device() const { return GetParam() == "blocking"; }
   double Metric(std::string_view series) { return Must(bench::ScrapeMetric(service(), series)); }
   bool MetricBecomes(std::string_view series, double value) {
     return Eventually([&] { return Metric(series) == value; });
@@ -110,6 +112,11 @@ class ServiceTest : public testing::TestWithParam<std::string> {
 
 #define ON_BOTH_DEVICES(suite)                                        \
   INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values("cpu", "cuda"), \
+                           [](const auto& test) { return test.param; })
+
+// For what a device's blocking could turn into a deadlock. It needs the data :blocking_service.
+#define ON_ALL_DEVICES(suite)                                                     \
+  INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values("cpu", "blocking", "cuda"), \
                            [](const auto& test) { return test.param; })
 
 }  // namespace attnprep::test

@@ -4,7 +4,9 @@
 #include <csignal>
 #include <thread>
 
+#include "runtime/shared_memory.h"
 #include "runtime/words.h"
+#include "tests/service/blocking_device.h"
 #include "tests/service/fixture.h"
 
 namespace attnprep::test {
@@ -67,7 +69,7 @@ const ChildClient* const doomed = ChildClient::Define("DOOMED", [](const ClientO
 });
 
 class OrderingTest : public ServiceTest {};
-ON_BOTH_DEVICES(OrderingTest);
+ON_ALL_DEVICES(OrderingTest);
 
 TEST_P(OrderingTest, ACallWaitsForItsFence) {
   Engine engine(Options());
@@ -124,6 +126,43 @@ TEST_P(OrderingTest, IpcEventsOrderACall) {
     ASSERT_EQ(cudaStreamWaitEvent(engine.stream->native(), events[1], 0), 0);
     EXPECT_OK(job.Check(nullptr, *engine.stream));
   }
+}
+
+// An unmap that began before the event was relayed would hold up the relay, and wait for it.
+TEST_P(OrderingTest, FreeingBesideCallsThatWaitForASharedEventDoesNotDeadlock) {
+  if (!on_blocking_device()) GTEST_SKIP() << "it uses the blocking device's events";
+  const auto client = Connect();
+  const auto memory = Must(runtime::SharedMemory::Create(sizeof(SharedEventWords)));
+  auto& event = *reinterpret_cast<SharedEventWords*>(memory->bytes().data());
+  v1::RegisterEventRequest request;
+  request.set_cuda_ipc(memory->name());
+  v1::RunRequest call;
+  call.add_after()->set_event(
+      Must(client->Call(client->stub(), &Stub::RegisterEvent, request)).event());
+  call.set_reply(v1::REPLY_QUEUED);
+  for (uint64_t round = 1; round <= 40; ++round) {
+    std::optional<Region> region = Must(client->Allocate(1));
+    runtime::Store(&event.recorded, round);
+    ASSERT_OK(client->Send(call));
+    region.reset();
+    absl::SleepFor(absl::Microseconds(100 * round));
+    EXPECT_EQ(runtime::Load(client->timelines()), round - 1);
+    runtime::Store(&event.reached, round);
+    ASSERT_TRUE(Eventually([&] { return runtime::Load(client->timelines()) == round; }));
+  }
+  EXPECT_TRUE(MetricBecomes(kAllocated, 0));
+}
+
+TEST_P(OrderingTest, MoreCallsBehindAStallThanAStreamTakesHoldUpNobodyElse) {
+  Engine live(Options());
+  MainJob job = live.NewJob(kSmallJob);
+  const auto stalled = Connect();
+  constexpr uint64_t kCalls = 600;  // Each is three commands.
+  for (uint64_t i = 0; i < kCalls; ++i) SendStuck(*stalled, {});
+  EXPECT_OK(live.RunAndCheck(job, 1));
+  Open(*stalled);
+  EXPECT_TRUE(Eventually([&] { return runtime::Load(stalled->timelines()) == kCalls; }));
+  EXPECT_OK(stalled->status());
 }
 
 TEST_P(OrderingTest, StalledClientsStallOnlyThemselvesEvenWithAllLanes) {

@@ -60,7 +60,7 @@ constexpr std::array<bool, 2> kServed = {false, false};
 constexpr absl::Duration kShort = absl::Milliseconds(700);
 
 class PlansTest : public ServiceTest {};
-ON_BOTH_DEVICES(PlansTest);
+ON_ALL_DEVICES(PlansTest);
 
 TEST_P(PlansTest, EachReplaySeesItsOwnResults) {
   constexpr int kAhead = 50;

@@ -44,6 +44,8 @@ class Connection:
         self._watched = _rpc.open_channel(grpc, address)
         self.ended: errors.Error | None = None
         self.closed = False
+        self.submitted = 0  # The last call that was queued.
+        self._finished = 0  # The last that was done when the connection ended.
         self._timelines: dict[int, tuple[int, Iterator[int]]] = {}  # A stream's word and values.
         with contextlib.ExitStack() as undo:
             undo.callback(self.stubs.channel.close)
@@ -79,6 +81,7 @@ class Connection:
             # The service has let the waits through already.
             self.ended = errors.AbortedError(f"the connection has ended: {reason}")
             return
+        self._finished = self.words[DONE]
         self.ended = errors.UnavailableError(f"the connection has ended: {reason}")
         self.words[FAILED] = 1
         self.words[DONE] = _END_OF_TIME
@@ -89,6 +92,12 @@ class Connection:
             raise type(self.ended)(*self.ended.args)
         if self.words[FAILED]:
             raise errors.AbortedError("the service has aborted this connection")
+
+    def report_lost_calls(self) -> None:
+        """After its end: raises, once, if calls have returned whose results never came."""
+        if self._finished < self.submitted:
+            self._finished = self.submitted
+            self.check()
 
     def call(self, request: Message, encoded: bytes = b"") -> Any:
         """As `Stubs.call`. It fills in the request's `connection`, if it has one."""

@@ -86,6 +86,25 @@ class CudaDevice(Device):
             )
         return int(address), self._undo(driver.cuIpcCloseMemHandle, int(address))
 
+    def map_durable(self, descriptor: int, size: int) -> tuple[int, Unmap]:
+        kind = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        access = driver.CUmemAccessDesc()
+        access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.location.id = self._index
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        with self._current(), contextlib.ExitStack() as undo:
+            allocation = _check(driver.cuMemImportFromShareableHandle(descriptor, kind))
+            try:
+                address = _check(driver.cuMemAddressReserve(size, 0, 0, 0))
+                undo.callback(driver.cuMemAddressFree, address, size)
+                _check(driver.cuMemMap(address, size, 0, allocation, 0))
+                undo.callback(driver.cuMemUnmap, address, size)
+            finally:
+                driver.cuMemRelease(allocation)  # The mapping holds it.
+            _check(driver.cuMemSetAccess(address, size, [access], 1))
+            mapped = undo.pop_all()
+        return int(address), self._undo(lambda _: mapped.close(), int(address))
+
     def wrap(self, address: int, size: int) -> tuple[object, torch.Tensor]:
         owner = _CudaArray(address, size)
         return owner, torch.as_tensor(owner, device=self.torch_device)

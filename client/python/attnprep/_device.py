@@ -36,6 +36,11 @@ class Device:
         """Maps memory of the service, and returns its address."""
         return map_shared(region.handle.shm_name, region.bytes)
 
+    def map_durable(self, descriptor: int, size: int) -> tuple[int, Unmap]:
+        """Likewise for a whole allocation that outlives the service."""
+        memory = mmap.mmap(descriptor, size)
+        return ctypes.addressof(ctypes.c_char.from_buffer(memory)), memory.close
+
     def wrap(self, address: int, size: int) -> tuple[object, torch.Tensor]:
         """Returns a byte tensor, after an object that lives exactly as long as its storage."""
         owner = (ctypes.c_ubyte * size).from_address(address)

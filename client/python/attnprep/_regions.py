@@ -9,10 +9,11 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from attnprep import _device, errors
+from attnprep import _descriptors, _device, errors
 from attnprep._connection import Connection
 from attnprep._encoding import Locator, memoize
 from attnprep._leases import Leases
@@ -29,6 +30,8 @@ class _Region:
     id: int
     allocation: int  # Device.identify's answer for the client's own memory, else 0.
     unmap: _device.Unmap | None = None
+    finalizer: weakref.finalize[Any, Any] | None = None  # Notes when the last view has gone.
+    reopen: service_pb2.OpenCacheRequest | None = None  # For a durable cache.
 
 
 class Regions(Locator):
@@ -50,20 +53,41 @@ class Regions(Locator):
         weakref.finalize(self, _close, connection, self._unused)
         self.leases = Leases(connection, self.map(connection.hello.workspace).untyped_storage())
 
-    def map(self, region: sharing_pb2.Region) -> torch.Tensor:
+    def map(self, region: sharing_pb2.Region, cache: str = "") -> torch.Tensor:
         """Returns the service's memory as bytes. The id is released after the last view of it."""
         self.sweep()
+        device, durable, reopen = self.connection.device, region.handle.durable, None
         try:
-            address, unmap = self.connection.device.map(region)
+            if durable.name:
+                reopen = service_pb2.OpenCacheRequest(name=cache, earlier=region)
+                with _descriptors.fetch(self.connection.address, durable.name) as descriptor:
+                    address, unmap = device.map_durable(descriptor, durable.bytes)
+            else:
+                address, unmap = device.map(region)
         except errors.Error:
             self.connection.release([region.id])
             raise
-        entry = _Region(address, address + region.bytes, region.id, 0, unmap)
-        self._insert(entry)
+        entry = _Region(address, address + region.bytes, region.id, 0, unmap, reopen=reopen)
         with torch.inference_mode(False):
-            owner, tensor = self.connection.device.wrap(address, region.bytes)
-        weakref.finalize(owner, _note_unused, self.connection, self._unused, entry).atexit = False
+            owner, tensor = device.wrap(address, region.bytes)
+        self._own(entry, owner)
         return tensor
+
+    def _own(self, region: _Region, owner: object) -> None:
+        self._insert(region)
+        region.finalizer = weakref.finalize(
+            owner, _note_unused, self.connection, self._unused, region
+        )
+        region.finalizer.atexit = False
+
+    def inherit(self, earlier: Regions) -> list[service_pb2.OpenCacheRequest]:
+        """Takes over the durable caches of a closed connection, and returns what opens them."""
+        requests = []
+        for region in earlier._regions:
+            if region.reopen and region.finalizer and (alive := region.finalizer.detach()):
+                self._own(region, alive[0])
+                requests.append(region.reopen)
+        return requests
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
         """Returns a tensor's region and offset. Registers its allocation if that is new."""

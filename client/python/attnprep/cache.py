@@ -78,7 +78,7 @@ class Cache:
         if self.client.device.type == "cuda":  # Queued work may still read the old ones.
             torch.cuda.current_stream(self.client.device).synchronize()
         request = service_pb2.WriteTensorRequest(tensor=self.proto.tensors[name], data=data)
-        self.client.connection.call(request)
+        self.client.live().connection.call(request)
 
     def _find(self, name: str) -> view_pb2.View:
         if name not in self._views:

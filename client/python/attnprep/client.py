@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import math
 import os
+import threading
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from google.protobuf.message import Message
 
 from attnprep import _rpc, errors
 from attnprep._closing import Closing
@@ -21,6 +26,8 @@ from attnprep._regions import Regions
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
 from attnprep.v1 import cache_pb2, prefixes_pb2, service_pb2
+
+_RECONNECT_POLL = 0.02
 
 
 def _without_quantization(config_json: bytes) -> bytes:
@@ -35,6 +42,18 @@ def _without_quantization(config_json: bytes) -> bytes:
         return config_json  # For the service to judge.
 
 
+def _stream(connection: Connection) -> int:
+    if connection.ended is not None:
+        connection.check()
+    stream = connection.device.current_stream()
+    if stream and connection.device.capturing(stream):
+        raise errors.FailedPreconditionError(
+            "a CUDA graph cannot capture an RPC or an allocation of the service; use a Plan or "
+            "InProcess, with buffers that were allocated before"
+        )
+    return stream
+
+
 class Client(Closing):
     """A connection to a service on this machine. Thread-safe: calls take turns.
 
@@ -44,6 +63,8 @@ class Client(Closing):
         timeout: Seconds that any one RPC may take. Default: no limit.
         stall_timeout: Seconds that the service waits for this client's stream before it ends the
             connection. Default: the service's --stall_timeout.
+        reconnect_timeout: Seconds that a call waits for the successor of a service with --keeper.
+            Its caches stay valid. Its plans, its leases and the memory of `empty` do not.
 
     Attributes:
         server: The service's description.
@@ -58,17 +79,63 @@ class Client(Closing):
         name: str = "python",
         timeout: float | None = None,
         stall_timeout: float = 0,
+        reconnect_timeout: float = 30,
     ) -> None:
         request = service_pb2.ConnectRequest(client_name=name)
         assign(request, "stall_timeout_ms", math.ceil(stall_timeout * 1000))
-        self.connection = connection = Connection(address, request, timeout)
-        self.regions = Regions(connection)
-        self._pool = Pool(self.regions)
+        self.address = address = _rpc.resolve_address(address)
+        self._connect = functools.partial(Connection, address, request, timeout)
+        self._reconnect_timeout = reconnect_timeout
+        self._reconnecting = threading.RLock()
+        self._closed = False
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
-        self.address = connection.address
+        self._use(Regions(self._connect()))
+
+    def _use(self, regions: Regions) -> None:
+        self._pool = Pool(regions)
+        self.connection = connection = regions.connection
         self.server = connection.hello.server
         self.workspace_bytes = connection.hello.workspace.bytes
         self.device = connection.device.torch_device
+        self.regions = regions
+
+    def live(self) -> Regions:
+        """For `Cache` and `Plan`: the regions, of the next service if a durable one has gone."""
+        regions = self.regions
+        if regions.connection.ended is None:
+            return regions
+        deadline = time.monotonic() + self._reconnect_timeout
+        with self._reconnecting:
+            while self.server.keeper and not self._closed:
+                if not isinstance(self.connection.ended, errors.UnavailableError):
+                    break
+                try:
+                    self._reconnect()
+                except errors.UnavailableError:
+                    if time.monotonic() >= deadline or not self.connection.closed:
+                        raise
+                    time.sleep(_RECONNECT_POLL)
+            return self.regions
+
+    def _reconnect(self) -> None:
+        with self.connection.lock:
+            self.connection.report_lost_calls()
+            self._pool.clear()
+        self.regions.close()  # The next service may need its memory.
+        regions = Regions(self._connect())
+        try:
+            for request in regions.inherit(self.regions):
+                # The service then refuses that cache's id, as one from before its restart.
+                with contextlib.suppress(errors.NotFoundError, errors.FailedPreconditionError):
+                    regions.connection.call(request)
+        except errors.Error:
+            regions.close()
+            raise
+        finally:
+            self._use(regions)
+
+    def _call(self, request: Message) -> Any:
+        return self.live().connection.call(request)
 
     def create_cache(
         self,
@@ -100,42 +167,45 @@ class Client(Closing):
         assign(request, "layout", layout)
         assign(request, "model", model or None)
         self.flush()
-        response = self.connection.call(request)
-        return self._map(response.cache, response.created)
+        return self._open(request)
 
     def open_cache(self, name: str) -> Cache:
         """Opens a cache by name."""
-        return self._map(self.connection.call(service_pb2.OpenCacheRequest(name=name)).cache, False)
+        return self._open(service_pb2.OpenCacheRequest(name=name))
 
-    def _map(self, proto: cache_pb2.Cache, created: bool) -> Cache:
-        with self.connection.lock:
-            cache = Cache(self, proto, self.regions.map(proto.region), created)
+    def _open(self, request: Message) -> Cache:
+        regions = self.live()
+        response = regions.connection.call(request)
+        with regions.connection.lock:
+            slab = regions.map(response.cache.region, response.cache.info.name)
+            cache = Cache(self, response.cache, slab, getattr(response, "created", False))
             self._caches.add(cache)
         return cache
 
     def list_caches(self) -> list[cache_pb2.CacheInfo]:
         """Lists the service's caches by name."""
-        return list(self.connection.call(service_pb2.ListCachesRequest()).caches)
+        return list(self._call(service_pb2.ListCachesRequest()).caches)
 
     def delete_cache(self, name: str) -> None:
         """Frees a cache's name at once, and its memory when nobody has it open any more."""
-        self.connection.call(service_pb2.DeleteCacheRequest(name=name))
+        self._call(service_pb2.DeleteCacheRequest(name=name))
         self.flush()
 
     def list_directories(self) -> list[prefixes_pb2.DirectoryInfo]:
         """Lists the directories of prefixes by their caches' names."""
-        return list(self.connection.call(prefixes_pb2.ListDirectoriesRequest()).directories)
+        return list(self._call(prefixes_pb2.ListDirectoriesRequest()).directories)
 
     def clear_directory(self, cache: str) -> None:
         """Withdraws all prefixes of a cache, so that an engine's next start finds none."""
-        self.connection.call(prefixes_pb2.ClearDirectoryRequest(cache=cache))
+        self._call(prefixes_pb2.ClearDirectoryRequest(cache=cache))
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """As `torch.empty`, in memory that the service owns and so can always reach."""
         sizes = torch.empty(*shape, device="meta").shape  # type: ignore[arg-type]
         blank = torch.empty(0, dtype=dtype, device=self.device)
-        with self.connection.lock:
-            storage = self._pool.take(sizes.numel() * blank.itemsize, self._stream())
+        connection = self.live().connection
+        with connection.lock:
+            storage = self._pool.take(sizes.numel() * blank.itemsize, _stream(connection))
         return blank.set_(storage, 0, sizes, ())
 
     def share(self, source: object) -> torch.Tensor:
@@ -143,9 +213,10 @@ class Client(Closing):
         tensor = as_tensor(source)
         if not isinstance(tensor, torch.Tensor):
             raise errors.InvalidArgumentError(f"a {type(source).__name__} is no tensor")
+        regions = self.live()
         try:
-            with self.connection.lock:
-                self.regions.locate(tensor)
+            with regions.connection.lock:
+                regions.locate(tensor)
         except errors.NotExportableError:
             return self.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
         return tensor
@@ -156,13 +227,14 @@ class Client(Closing):
         Returns their outputs by field name, or with several operations as "0.slots_out" and so on.
         One that was not given is leased from the workspace for as long as any view of it lives.
         """
-        connection, leases, ops_list = self.connection, self.regions.leases, as_list(ops)
+        regions = self.live()
+        connection, leases, ops_list = regions.connection, regions.leases, as_list(ops)
         with connection.lock:
-            stream = self._stream()
-            encoded = ops_list.encode(self.regions)
+            stream = _stream(connection)
+            encoded = ops_list.encode(regions)
             if not encoded:
                 return {}
-            self.regions.unmap_unused()
+            regions.unmap_unused()
             fence = connection.signal(stream)
             request = service_pb2.RunRequest(reply=connection.device.reply, after=[fence])
             ids, others = leases.take_dropped(stream)
@@ -176,26 +248,14 @@ class Client(Closing):
                     connection.release(ids, [fence, *others])
                 raise
 
-            done = response.done.value
+            connection.submitted = done = response.done.value
             if connection.words[DONE] < done:
                 connection.device.wait(stream, connection.words_address + 8 * DONE, done)
             if connection.words[FAILED]:
                 connection.check()
             outputs = response.outputs[:]
-            tensors = [leases.wrap(output, stream, self.regions) for output in outputs]
+            tensors = [leases.wrap(output, stream, regions) for output in outputs]
             return ops_list.collect(outputs, tensors)
-
-    def _stream(self) -> int:
-        if self.connection.ended is not None:
-            self.connection.check()
-        device = self.connection.device
-        stream = device.current_stream()
-        if stream and device.capturing(stream):
-            raise errors.FailedPreconditionError(
-                "a CUDA graph cannot capture an RPC or an allocation of the service; use a Plan or "
-                "InProcess, with buffers that were allocated before"
-            )
-        return stream
 
     def record_stream(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
         """As `Tensor.record_stream`, for an output that another stream reads."""
@@ -204,20 +264,22 @@ class Client(Closing):
 
     def flush(self) -> None:
         """Gives back the leases and regions that have no tensor left. Every `run` does so too."""
-        with self.connection.lock:
-            stream = self._stream()
-            self.regions.sweep()
-            self.regions.unmap_unused()
-            ids, fences = self.regions.leases.take_dropped(stream)
+        regions = self.live()
+        connection = regions.connection
+        with connection.lock:
+            stream = _stream(connection)
+            regions.sweep()
+            regions.unmap_unused()
+            ids, fences = regions.leases.take_dropped(stream)
             if ids:
-                fences.append(self.connection.signal(stream))
-                self.connection.release(ids, fences)
+                fences.append(connection.signal(stream))
+                connection.release(ids, fences)
 
     def empty_cache(self) -> None:
         """Gives back the memory that `empty` keeps for reuse."""
         with self.connection.lock:
             self._pool.clear()
-            self.flush()
+        self.flush()
 
     def synchronize(self) -> None:
         """Waits for the device, and raises if the results of earlier calls cannot be trusted."""
@@ -227,6 +289,7 @@ class Client(Closing):
 
     def close(self) -> None:
         """Waits for the device and disconnects. Leased tensors stay mapped, but may be reused."""
+        self._closed = True
         try:
             if not self.connection.closed:
                 self.connection.device.synchronize()

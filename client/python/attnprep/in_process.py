@@ -46,6 +46,7 @@ class InProcess:
 
     def __init__(self, cache: Cache) -> None:
         self._connection = cache.client.connection
+        self._durable = cache.info.durable
         self._device = cache.client.device
         self._session = session = _library.Session(cache)
         self._addresses = _Addresses(cache)
@@ -68,7 +69,8 @@ class InProcess:
         request = ops_list.encode(self._addresses)
         if not request:
             return {}
-        self._connection.check()
+        if not self._durable:
+            self._connection.check()
         program = self._program(request)
         made = []
         if program.scratch_bytes or program.outputs:

@@ -22,6 +22,11 @@ def find_binary(given: str | os.PathLike[str] | None = None) -> Path | None:
     return Path(found) if found else None
 
 
+def find_keeper(binary: Path) -> Path:
+    """Returns the attnprep-keeper of that program's bundle, unless $ATTNPREP_KEEPER names one."""
+    return Path(os.environ.get("ATTNPREP_KEEPER") or binary.resolve().with_name("attnprep-keeper"))
+
+
 class LocalService(Closing):
     """Runs `attnprep serve` on a socket of its own. It ends with `close`, or with this process.
 
@@ -41,7 +46,8 @@ class LocalService(Closing):
         self._folder = tempfile.TemporaryDirectory(prefix="attnprep-", dir="/tmp")
         self.address = f"unix:{self._folder.name}/socket"
         defaults = {"metrics_address": "127.0.0.1:0", "drain_timeout": "0"}
-        flags = {**defaults, **flags, "address": self.address}
+        flags = {**defaults, "address": self.address, **flags}
+        self.address = str(flags["address"])
         arguments = [f"--{name}={value}" for name, value in flags.items()]
         log = Path(self._folder.name, "log")
         with log.open("wb") as stderr:

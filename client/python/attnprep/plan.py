@@ -85,8 +85,8 @@ class Plan(Closing):
 
     def __init__(self, cache: Cache, *, in_process: bool = False, timeout: float = 0) -> None:
         self._client = cache.client
-        self._connection = cache.client.connection
-        self._regions = cache.client.regions
+        self._regions = cache.client.live()
+        self._connection = self._regions.connection
         self._session = _library.Session(cache)
         self._request = plans_pb2.CreatePlanRequest(
             in_process=in_process, timeout_ms=math.ceil(timeout * 1000)

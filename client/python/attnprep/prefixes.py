@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
+import fcntl
 import mmap
 import os
 import struct
+import threading
+import time
+import weakref
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -16,6 +21,8 @@ from attnprep._closing import Closing
 from attnprep.v1 import prefixes_pb2, service_pb2
 
 _TIMEOUT = 30.0
+_REJOIN_POLL = 0.1
+_READ_LOCK = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)  # A struct flock.
 # The header has a record's size, and comes first.
 _RECORD = struct.Struct("<IHHQ48s")
 _TOKENS_AT, _LAST_USE_AT, _HASH_AT = 0, 8, 16
@@ -34,6 +41,8 @@ class Record(NamedTuple):
 
 class Directory(Closing):
     """Holds a cache's directory, on a connection of its own and with no device. Not thread-safe.
+
+    That of a durable cache stays usable while there is no service, and joins the next by itself.
 
     Args:
         cache: The cache's name.
@@ -60,27 +69,56 @@ class Directory(Closing):
         name: str = "python",
     ) -> None:
         self._stubs = stubs = _rpc.open_channel(grpc, address)
+        self._name = name
+        self._closed = threading.Event()
+        self._ended = concurrent.futures.Future[None]()
         with contextlib.ExitStack() as undo:
             undo.callback(stubs.channel.close)
-            stubs.greet(_TIMEOUT)  # A stream has no deadline.
-            connect = service_pb2.ConnectRequest(client_name=name)
-            self._stream = stubs[type(connect)](connect)
-            try:
-                connection = next(self._stream).connection
-            except grpc.RpcError as error:
-                raise errors.from_rpc(error) from None
-            request = prefixes_pb2.OpenDirectoryRequest(
-                connection=connection, cache=cache, engine=engine, blocks=blocks, identity=identity
-            )
-            opened = stubs.call(request, _TIMEOUT)
+            opened = self._open(cache=cache, engine=engine, blocks=blocks, identity=identity)
             self.info: prefixes_pb2.DirectoryInfo = opened.info
-            self._release = service_pb2.ReleaseRequest(
-                connection=connection, release={"ids": [opened.id]}
-            )
             # Each word is set with one store, so no death can tear it.
-            self._bytes = memoryview(_map(opened.shm_name))
+            self._bytes = memoryview(_map(opened.shm_name, opened.durable))
             self._words, self._longs = self._bytes.cast("I"), self._bytes.cast("Q")
             undo.pop_all()
+        self._follow(weakref.ref(self), self._stream, opened, engine)
+
+    def _open(self, **fields: Any) -> Any:
+        self._stubs.greet(_TIMEOUT)  # A stream has no deadline.
+        connect = service_pb2.ConnectRequest(client_name=self._name)
+        self._stream = self._stubs[type(connect)](connect)
+        try:
+            connection = next(self._stream).connection
+        except grpc.RpcError as error:
+            raise errors.from_rpc(error) from None
+        request = prefixes_pb2.OpenDirectoryRequest(connection=connection, **fields)
+        opened = self._stubs.call(request, _TIMEOUT)
+        self._release = service_pb2.ReleaseRequest(
+            connection=connection, release={"ids": [opened.id]}
+        )
+        return opened
+
+    @staticmethod
+    def _follow(me: weakref.ref[Directory], stream: Any, opened: Any, engine: str) -> None:
+        """When the stream ends, holds a durable directory again at the next service."""
+
+        def rejoin() -> None:
+            while (self := me()) is not None:
+                if not opened.durable or self._closed.is_set():
+                    return self._ended.set_result(None)
+                try:
+                    again = self._open(cache=opened.info.cache, engine=engine)
+                    if again.shm_name == opened.shm_name or not opened.shm_name:
+                        return self._follow(me, self._stream, again, engine)
+                except (errors.UnavailableError, errors.DeadlineExceededError):
+                    del self
+                    time.sleep(_REJOIN_POLL)
+                    continue
+                except (errors.Error, ValueError):  # Its cache has gone, or it was closed.
+                    pass
+                self._stream.cancel()
+                return self._ended.set_result(None)
+
+        stream.add_done_callback(lambda _: threading.Thread(target=rejoin, daemon=True).start())
 
     def records(self) -> list[Record]:
         """Returns the published blocks, by number."""
@@ -115,11 +153,12 @@ class Directory(Closing):
         self._longs[_REUSED] += reused
 
     def on_end(self, callback: Callable[[], object]) -> None:
-        """Calls back, on another thread, when the service has gone or this is closed."""
-        self._stream.add_done_callback(lambda _: callback())
+        """Calls back, on another thread, when the records are lost or this is closed."""
+        self._ended.add_done_callback(lambda _: callback())
 
     def close(self) -> None:
         """Lets another engine join. The records stay."""
+        self._closed.set()
         with contextlib.suppress(errors.Error, ValueError):  # It has ended already.
             self._stubs.call(self._release, _TIMEOUT)
         self._stubs.channel.close()
@@ -132,11 +171,13 @@ class Directory(Closing):
         return (block + 1) * _RECORD.size
 
 
-def _map(shm_name: str) -> mmap.mmap:
+def _map(shm_name: str, durable: bool) -> mmap.mmap:
     if not shm_name:
         return mmap.mmap(-1, _RECORD.size)
     try:
         with open(os.path.join("/dev/shm", os.path.basename(shm_name)), "r+b") as file:
+            if durable:  # It lasts as long as the mapping.
+                fcntl.fcntl(file, fcntl.F_OFD_SETLK, _READ_LOCK)
             return mmap.mmap(file.fileno(), 0)
     except OSError as error:
         raise errors.FailedPreconditionError(

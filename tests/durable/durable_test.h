@@ -1,0 +1,43 @@
+#ifndef ATTNPREP_TESTS_DURABLE_DURABLE_TEST_H_
+#define ATTNPREP_TESTS_DURABLE_DURABLE_TEST_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tests/operate/operate_test.h"
+#include "tests/service/kept_service.h"
+
+namespace attnprep::test {
+
+// A service with a keeper.
+class DurableTest : public ServiceTest {
+ protected:
+  void SetUp() override {
+    ServiceTest::SetUp();
+    if (IsSkipped() || HasFatalFailure()) return;
+    if (on_gpu() && Must(runtime::OpenCudaDevice())->info().mps()) {
+      GTEST_SKIP() << "no process is killed under MPS";
+    }
+    kept_.emplace(ServiceBinary(), GetParam()).Start();
+  }
+
+  KeptService& kept() { return *kept_; }
+  ClientOptions Where() { return {.address = kept_->address(), .rpc_timeout = absl::Minutes(1)}; }
+  std::shared_ptr<Client> Join() { return Must(Client::Connect(Where())); }
+  void Replace(int signal, std::vector<std::string> flags = {}) {
+    EXPECT_EQ(kept_->Stop(signal), signal == SIGKILL ? SIGKILL : 0);
+    kept_->Start(std::move(flags));
+  }
+  double Gauge(std::string_view series) {
+    return Must(bench::ScrapeMetric(kept_->service(), series));
+  }
+
+ private:
+  std::optional<KeptService> kept_;
+};
+
+}  // namespace attnprep::test
+
+#endif  // ATTNPREP_TESTS_DURABLE_DURABLE_TEST_H_
