@@ -50,6 +50,8 @@ def _values(flags: list[str]) -> Schema:
         ),
         # The service checks what is in these, and names the field.
         caches={"additionalProperties": _object(model=anything, layout=anything)},
+        durable=_SWITCH,
+        updateStrategy={"enum": ["RollingUpdate", "OnDelete"]},
         flags=_object(**flag),
         resources=_type("ResourceRequirements"),
         startupSeconds={"type": "integer", "minimum": 2},

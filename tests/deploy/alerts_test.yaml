@@ -162,3 +162,17 @@ tests:
         exp_samples:
           - labels: ALERTS{alertname="AttnprepStepStuck",alertstate="firing",instance="bad",severity="critical"}
             value: 1
+  - interval: 1m
+    input_series:
+      - {series: 'attnprep_keeper_lost{instance="bad"}', values: 1x5}
+      - {series: 'attnprep_keeper_lost{instance="restarting"}', values: 0x3 1 1}
+      - {series: 'attnprep_refused_caches{instance="bad"}', values: 1x5}
+      - {series: 'attnprep_refused_caches{instance="good"}', values: 0x5}
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 5m
+        exp_samples:
+          - labels: ALERTS{alertname="AttnprepKeeperLost",alertstate="firing",instance="bad",severity="warning"}
+            value: 1
+          - labels: ALERTS{alertname="AttnprepCacheRefused",alertstate="firing",instance="bad",severity="warning"}
+            value: 1

@@ -40,6 +40,10 @@ EVERYTHING = {
 }
 
 
+def services(pod):
+    return [c for c in pod["initContainers"] if not c["name"].startswith("keeper-")]
+
+
 class ChartTest(ClusterTest):
     def admit(self, manifest):
         """Returns the objects by kind, or a Service by name, as the server would store them."""
@@ -68,12 +72,12 @@ class ChartTest(ClusterTest):
         self.assertTrue(pod["shareProcessNamespace"])
         (shared,) = pod["resourceClaims"]
         self.assertEqual(shared["resourceClaimTemplateName"], claim["metadata"]["name"])
-        for container in pod["initContainers"] + pod["containers"]:
+        for container in services(pod) + pod["containers"]:
             self.assertEqual(container["resources"]["claims"], [{"name": shared["name"]}])
             mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
             self.assertLessEqual({"/run/attnprep", "/dev/shm"}, mounts)
         flags = run(BINARY, "serve", "--help")
-        for sidecar in pod["initContainers"]:
+        for sidecar in services(pod):
             self.assertEqual(sidecar["restartPolicy"], "Always")
             self.assertIn("memory", sidecar["resources"]["limits"])
             run(BINARY, sidecar["startupProbe"]["exec"]["command"][1], "--help")
@@ -95,9 +99,7 @@ class ChartTest(ClusterTest):
         sharing = devices["config"][0]["opaque"]["parameters"]["sharing"]
         self.assertEqual(sharing, {"strategy": "MPS", "mpsConfig": {}})
 
-        first, second = (
-            dict(a.split("=", 1) for a in c["args"][1:]) for c in pod["initContainers"]
-        )
+        first, second = (dict(a.split("=", 1) for a in c["args"][1:]) for c in services(pod))
         for flag in ("--gpu", "--metrics_address", "--snapshot_dir", "--tcp_address"):
             self.assertNotEqual(first[flag], second[flag])
         self.assertEqual(json.loads(first["--caches"]), CACHES)
@@ -107,7 +109,7 @@ class ChartTest(ClusterTest):
 
         self.assertEqual(
             [endpoint["port"] for endpoint in objects["PodMonitor"]["spec"]["podMetricsEndpoints"]],
-            [sidecar["ports"][0]["name"] for sidecar in pod["initContainers"]],
+            [sidecar["ports"][0]["name"] for sidecar in services(pod)],
         )
         for rule in objects["PrometheusRule"]["spec"]["groups"][0]["rules"]:
             self.assertTrue(rule["annotations"]["action"])
@@ -121,7 +123,22 @@ class ChartTest(ClusterTest):
         objects = self.admit(run("helm", "template", "llm", CHART, *flags, stdin=values))
         pod = self.admit_pod(objects)
         self.check_pod(pod, objects["ResourceClaimTemplate"])
-        self.assertEqual(len(pod["initContainers"]), 2)
+        self.assertEqual(len(services(pod)), 2)
+
+    def test_each_durable_sidecar_has_a_keeper_that_starts_before_it(self):
+        values = IMAGES | {"gpu": {"count": 2}, "durable": True, "updateStrategy": "OnDelete"}
+        objects = self.admit(self.render(values))
+        self.assertEqual(objects["StatefulSet"]["spec"]["updateStrategy"], {"type": "OnDelete"})
+        pod = self.admit_pod(objects)
+        self.check_pod(pod, objects["ResourceClaimTemplate"])
+        keepers, sidecars = pod["initContainers"][::2], pod["initContainers"][1::2]
+        self.assertEqual(len({keeper["command"][1] for keeper in keepers}), 2)
+        for keeper, sidecar in zip(keepers, sidecars, strict=True):
+            program, address = keeper["command"]
+            self.assertIn("unix:PATH", run(ROOT / "dist/attnprep/bin" / program, "--help"))
+            self.assertIn(f"--keeper={address}", sidecar["args"])
+            self.assertEqual(keeper["restartPolicy"], "Always")
+        self.assertNotIn("keeper", self.render(IMAGES | {"durable": False}))
 
     def test_bad_values_are_named(self):
         with self.assertRaisesRegex(AssertionError, "engine.image"):
@@ -184,7 +201,7 @@ class ChartTest(ClusterTest):
         self.assertEqual([p["port"] for p in objects["llm-engine"]["spec"]["ports"]], [8000])
         service = objects["llm-1-attnprep"]["spec"]
         self.assertEqual(list(service["selector"].values()), ["llm-1"])
-        sidecars = self.admit_pod(objects)["initContainers"]
+        sidecars = services(self.admit_pod(objects))
         for port, sidecar in zip(service["ports"], sidecars, strict=True):
             self.assertIn(f"--tcp_address=[::]:{port['port']}", sidecar["args"])
         metrics, engine, tcp = objects["NetworkPolicy"]["spec"]["ingress"]
@@ -197,9 +214,9 @@ class ChartTest(ClusterTest):
         pod = self.admit_pod(objects)
         self.check_pod(pod, objects["ResourceClaimTemplate"])
         (engine,) = pod["containers"]
-        self.assertIn(f"--tensor-parallel-size={len(pod['initContainers'])}", engine["args"])
+        self.assertIn(f"--tensor-parallel-size={len(services(pod))}", engine["args"])
         address = engine["args"][-1].split("=")[1]
-        for rank, sidecar in enumerate(pod["initContainers"]):
+        for rank, sidecar in enumerate(services(pod)):
             self.assertEqual(sidecar["env"][0]["value"], address.format(rank=rank))
         (home,) = (variable["value"] for variable in engine["env"] if variable["name"] == "HOME")
         self.assertIn(home, [mount["mountPath"] for mount in engine["volumeMounts"]])

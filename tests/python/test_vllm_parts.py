@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from helpers import eventually
 
 import attnprep
 from attnprep import ops
@@ -73,6 +75,24 @@ def test_starts_a_service_that_is_no_descendant_and_says_how_to_stop_it(caplog):
                 assert again.server.pid == pid
         finally:
             os.kill(pid, signal.SIGTERM)
+
+
+def test_a_durable_service_that_it_starts_again_finds_the_keeper_and_the_cache(caplog):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, caplog.at_level(logging.INFO):
+        address = f"unix:{folder}/a.sock"
+        try:
+            with service.connect(address, "test", "cpu", durable=True) as client:
+                client.create_cache("kv", layout=LAYOUT).slab[:3] = 7
+                os.kill(client.server.pid, signal.SIGKILL)
+                eventually(lambda: client.connection.ended)
+            eventually(lambda: not Path(f"/proc/{client.server.pid}/fd/0").exists())
+            with service.connect(address, "test", "cpu", durable=True) as client:
+                assert client.open_cache("kv").slab[:4].tolist() == [7, 7, 7, 0]
+        finally:
+            named = re.findall(r"to stop it: kill (\d+) (\d+)", caplog.text)
+            for pid in named[-1]:
+                os.kill(int(pid), signal.SIGTERM)
+        assert len(named) == 2 and named[0][1] == named[1][1]
 
 
 def test_launches_follow_their_arguments_and_outlive_the_service(device):

@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 import statistics
+import subprocess
 import time
 import urllib.request
 from pathlib import Path
@@ -15,6 +16,7 @@ from bench.engine import models
 from bench.engine.server import Server, cached_tokens, through
 
 import attnprep
+from attnprep import local
 
 ON_CPU = (
     "--enforce-eager",
@@ -77,6 +79,17 @@ class Rig(contextlib.ExitStack):
         link = self.folder / f"{rank}.sock"
         link.unlink(missing_ok=True)
         link.symlink_to(service.address.removeprefix("unix:"))
+
+    def start_durable_service(self):
+        """Rank 0's. Each call starts the next service of one keeper, once the last has ended."""
+        address = f"unix:{self.folder}/0.sock"
+        if 0 not in self.services:
+            program = local.find_keeper(local.find_binary())
+            command = [program, f"{address}.keeper", "--until_stdin_closes"]
+            self.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        flags = {"address": address, "keeper": f"{address}.keeper", "workspace_mib": 16}
+        service = attnprep.LocalService(device="cuda" if self.gpu else "cpu", **flags)
+        self.services[0] = self.enter_context(service)
 
     def stock(self, model, *options, **env):
         """Returns before it is ready."""

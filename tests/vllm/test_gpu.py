@@ -161,7 +161,7 @@ def test_one_option_takes_the_whole_gpu_and_keeps_it(gpu_rig):
             try:
                 replies.append(ask(server.ready(), PROMPTS[0]))
             finally:
-                for pid in re.findall(r"to stop it: kill (\d+)", server.log()):
+                for pid in " ".join(re.findall(r"to stop it: kill ([\d ]+)", server.log())).split():
                     gpu_rig.callback(os.kill, int(pid), signal.SIGTERM)
             server.kill(signal.SIGTERM)
             logs.append(server.log())

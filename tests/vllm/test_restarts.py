@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,6 +99,38 @@ def test_other_weights_or_hashes_start_cold_and_a_lost_service_stops_nothing(rig
         rig.services[0].process.kill()
         wait_for(lambda: "its next start will be cold" in server.log())
         assert ask(server, PROMPT) == second
+
+
+def test_kills_and_an_upgrade_of_a_durable_service_fail_no_request_and_change_no_block(any_rig):
+    rig, model = any_rig, any_rig.model("glm")
+    rig.start_durable_service()
+    with rig.ours(model, FP8) as server:
+        first = ask(server.ready(), PROMPT)
+    before, done = rig.published(), threading.Event()
+
+    def load(server):
+        answers = [ask(server, text(130, 1))]
+        while not done.is_set():
+            answers.append(ask(server, PROMPT))
+        return answers[1:]
+
+    with rig.ours(model, FP8) as server, ThreadPoolExecutor() as pool:
+        answers = pool.submit(load, server.ready())
+        try:
+            for stop in [signal.SIGKILL] * 20 + [signal.SIGTERM]:
+                time.sleep(0.2)
+                rig.services[0].process.send_signal(stop)
+                rig.services[0].process.wait()
+                rig.start_durable_service()
+        finally:
+            done.set()
+        answers = [*answers.result(), ask(server, PROMPT)]
+        wait_for(lambda: len(rig.directory().holders) == 2)
+        assert "will be cold" not in server.log() and cold_starts(server) == []
+    print(f"{len(answers) + 1} requests")
+    assert {answer.cached for answer in answers} == {256}
+    assert gap(answers, [first] * len(answers)) < BATCH_GAP
+    assert before.items() < rig.published().items()
 
 
 def test_nothing_is_adopted_while_a_worker_of_the_last_engine_lives(rig):

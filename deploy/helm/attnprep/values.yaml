@@ -27,6 +27,11 @@ gpu:
 #     model: {preset: deepseek-v4-flash, managed: true, budget_bytes: 40000000000}
 caches: {}
 
+# Runs a keeper beside each sidecar, so that the caches outlive the sidecar's crash or upgrade.
+durable: false
+# With OnDelete, `helm upgrade` leaves the pods running, and you change their images in place.
+updateStrategy: RollingUpdate
+
 # More flags of `attnprep serve`, such as `workspace_mib: 8192`. With `tcp_address: HOST:PORT`,
 # sidecar N listens on PORT plus N, and pod P gets a Service RELEASE-P-attnprep.
 flags: {}

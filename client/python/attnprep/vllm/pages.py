@@ -54,7 +54,9 @@ class Pages:
         on = "cpu"
         if device.type == "cuda":
             on = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-        self.client = service.connect(self._address, self._name, on if may_start else None)
+        self.client = service.connect(
+            self._address, self._name, on if may_start else None, settings.durable
+        )
         if self.client.device != device:
             raise errors.FailedPreconditionError(
                 f"rank {rank} runs on {device}, but the service at {self._address} on "

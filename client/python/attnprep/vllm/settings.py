@@ -16,6 +16,7 @@ class Settings:
 
     address: str = ""
     cache: str = "vllm"
+    durable: bool = False
     kernels: str = "in_process"
     wait_seconds: float = 60.0
     untested_vllm: bool = False

@@ -32,8 +32,21 @@ groups:
             or changes(max by (namespace, pod, container) (attnprep_start_time_seconds{pod!=""})[1h:1m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: The service restarted, and lost all that no snapshot held.
+          summary: The service restarted, and lost all that no keeper or snapshot held.
           action: Read the previous container's log. After a device error, check the node's log for Xid errors.
+      - alert: AttnprepKeeperLost
+        expr: attnprep_keeper_lost == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: No keeper holds the caches, so they would end with the service.
+          action: Read the keeper's log, and start it again. Do not restart the service meanwhile.
+      - alert: AttnprepCacheRefused
+        expr: attnprep_refused_caches > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The keeper holds a cache that the service could not adopt.
+          action: Run `attnprep caches` for the reason. Go back to the release that made it, or delete it to free its memory.
       - alert: AttnprepSnapshotNotLoaded
         expr: attnprep_snapshots_skipped + attnprep_snapshot_skipped_sequences > 0
         labels: {severity: warning}

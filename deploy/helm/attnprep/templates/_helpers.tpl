@@ -33,7 +33,23 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ ternary (max 300 (add $stop.engine (mul .Values.gpu.count $each))) (int $given) (kindIs "invalid" $given) }}
 {{- end }}
 
-{{/* Takes the chart's context as `root`, and the GPU's number as `rank`. */}}
+{{/* This and the next take the chart's context as `root`, and the GPU's number as `rank`. */}}
+{{- define "attnprep.keeper" -}}
+name: keeper-{{ .rank }}
+image: {{ .root.Values.image | quote }}
+restartPolicy: Always
+command: [attnprep-keeper, "unix:/run/attnprep/gpu{{ .rank }}.sock.keeper"]
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+  limits: {memory: 128Mi}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+volumeMounts:
+  - {name: attnprep-sockets, mountPath: /run/attnprep}
+{{- end }}
+
 {{- define "attnprep.sidecar" -}}
 {{- $values := .root.Values -}}
 {{- $port := add $values.monitoring.port .rank -}}
@@ -48,6 +64,9 @@ args:
   - {{ print "--metrics_address=" $values.monitoring.host ":" $port | quote }}
   {{- if $tcp }}
   - {{ print "--tcp_address=" (trimSuffix $tcp $values.flags.tcp_address) (add $tcp .rank) | quote }}
+  {{- end }}
+  {{- if $values.durable }}
+  - --keeper=unix:/run/attnprep/gpu{{ .rank }}.sock.keeper
   {{- end }}
   {{- with $values.caches }}
   - {{ include "attnprep.argument" (print "--caches=" (toJson .)) }}
@@ -75,7 +94,7 @@ readinessProbe:
   exec: {command: [attnprep, ready]}
   periodSeconds: 5
   timeoutSeconds: 5
-{{- /* A restart loses the cache, so only two minutes of silence bring one. */}}
+{{- /* A restart can lose the cache, so only two minutes of silence bring one. */}}
 livenessProbe:
   # With --undefok, an upgrade that keeps an older image does not fail the probe.
   exec: {command: [attnprep, ready, --or_drained, --undefok=or_drained]}

@@ -26,6 +26,7 @@ metadata:
 spec:
   replicas: {{ .Values.replicas }}
   podManagementPolicy: Parallel
+  updateStrategy: {type: {{ .Values.updateStrategy | default "RollingUpdate" }}}
   selector:
     matchLabels:
       {{- include "attnprep.labels" . | nindent 6 }}
@@ -55,6 +56,9 @@ spec:
           resourceClaimTemplateName: {{ include "attnprep.claimName" . }}
       initContainers:
         {{- range $rank := until (int .Values.gpu.count) }}
+        {{- if $.Values.durable }}
+        - {{ include "attnprep.keeper" (dict "root" $ "rank" $rank) | indent 10 | trim }}
+        {{- end }}
         - {{ include "attnprep.sidecar" (dict "root" $ "rank" $rank) | indent 10 | trim }}
         {{- end }}
       containers:
