@@ -120,12 +120,16 @@ class Rig(contextlib.ExitStack):
         wait_for(lambda: not self.directory(rank).holders)
         with attnprep.Directory("vllm", engine="test", address=address) as directory:
             records = directory.records()
-        with attnprep.Client(address) as client:
-            cache, numbers = client.open_cache("vllm"), [record.block for record in records]
+        digests = self.digests([record.block for record in records], rank)
+        return {r[:4]: digest for r, digest in zip(records, digests, strict=True)}
+
+    def digests(self, numbers, rank=0):
+        with attnprep.Client(self.services[rank].address) as client:
+            cache = client.open_cache("vllm")
             views = [view.name for view in cache.info.layout.views if view.name != "vllm.end"]
             pages = [cache.pages(name)[numbers].flatten(1).view(torch.uint8) for name in views]
             blocks = torch.cat(pages, 1).cpu().numpy()
-        return {r[:4]: hashlib.sha1(b).digest() for r, b in zip(records, blocks, strict=True)}
+        return [hashlib.sha1(block).digest() for block in blocks]
 
 
 def wait_for(condition, seconds=300):

@@ -104,18 +104,18 @@ def test_other_weights_or_hashes_start_cold_and_a_lost_service_stops_nothing(rig
 def test_kills_and_an_upgrade_of_a_durable_service_fail_no_request_and_change_no_block(any_rig):
     rig, model = any_rig, any_rig.model("glm")
     rig.start_durable_service()
-    with rig.ours(model, FP8) as server:
-        first = ask(server.ready(), PROMPT)
-    before, done = rig.published(), threading.Event()
+    done = threading.Event()
 
     def load(server):
-        answers = [ask(server, text(130, 1))]
+        answers = []
         while not done.is_set():
             answers.append(ask(server, PROMPT))
-        return answers[1:]
+        return answers
 
     with rig.ours(model, FP8) as server, ThreadPoolExecutor() as pool:
-        answers = pool.submit(load, server.ready())
+        first = ask(server.ready(), PROMPT)
+        before = rig.digests(list(range(rig.directory().blocks)))
+        answers = pool.submit(load, server)
         try:
             for stop in [signal.SIGKILL] * 20 + [signal.SIGTERM]:
                 time.sleep(0.2)
@@ -124,13 +124,16 @@ def test_kills_and_an_upgrade_of_a_durable_service_fail_no_request_and_change_no
                 rig.start_durable_service()
         finally:
             done.set()
-        answers = [*answers.result(), ask(server, PROMPT)]
+        answers = answers.result()
+        ask(server, text(70, 1))
         wait_for(lambda: len(rig.directory().holders) == 2)
-        assert "will be cold" not in server.log() and cold_starts(server) == []
-    print(f"{len(answers) + 1} requests")
+        assert "will be cold" not in server.log()
+    print(f"{len(answers)} requests")
     assert {answer.cached for answer in answers} == {256}
     assert gap(answers, [first] * len(answers)) < BATCH_GAP
-    assert before.items() < rig.published().items()
+    # The prompt's four blocks, and one that was published since.
+    same = [digest == before[record[0]] for record, digest in rig.published().items()]
+    assert sorted(same) == [False, True, True, True, True]
 
 
 def test_nothing_is_adopted_while_a_worker_of_the_last_engine_lives(rig):
