@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "absl/status/status_macros.h"
@@ -28,12 +29,26 @@ absl::Status File::Error(std::string_view verb) const {
 }
 
 absl::Status File::Read(absl::FunctionRef<absl::Status(std::string_view)> sink) {
-  std::string piece(1 << 20, '\0');
+  return Read(0, UINT64_MAX, sink);
+}
+
+absl::Status File::Read(uint64_t offset, uint64_t bytes,
+                        absl::FunctionRef<absl::Status(std::string_view)> sink) {
+  if (offset > 0 && lseek(fd_, offset, SEEK_SET) < 0) return Error("read");
+  std::string piece(std::min<uint64_t>(bytes, 1 << 20), '\0');
   while (true) {
-    const ssize_t bytes = TEMP_FAILURE_RETRY(read(fd_, piece.data(), piece.size()));
-    if (bytes <= 0) return bytes == 0 ? absl::OkStatus() : Error("read");
-    ABSL_RETURN_IF_ERROR(sink(std::string_view(piece.data(), bytes)));
+    const ssize_t got =
+        TEMP_FAILURE_RETRY(read(fd_, piece.data(), std::min<uint64_t>(bytes, piece.size())));
+    if (got <= 0) return got == 0 ? absl::OkStatus() : Error("read");
+    ABSL_RETURN_IF_ERROR(sink(std::string_view(piece.data(), got)));
+    bytes -= got;
   }
+}
+
+absl::Status File::Erase(uint64_t offset, uint64_t bytes) {
+  const bool erased =
+      fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes) == 0;
+  return erased ? absl::OkStatus() : Error("erase a part of");
 }
 
 absl::Status File::Write(std::string_view data) {

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -21,8 +22,13 @@ class File {
   File& operator=(const File&) = delete;
   ~File();
 
-  // Gives `sink` the rest of the file in pieces. Its error ends the reading.
+  // Gives `sink` a file that was just opened, in pieces. Its error ends the reading.
   absl::Status Read(absl::FunctionRef<absl::Status(std::string_view)> sink);
+  // Likewise for up to `bytes` from `offset`.
+  absl::Status Read(uint64_t offset, uint64_t bytes,
+                    absl::FunctionRef<absl::Status(std::string_view)> sink);
+  // Gives that part's space back to the disk. It then reads as zeros.
+  absl::Status Erase(uint64_t offset, uint64_t bytes);
   absl::Status Write(std::string_view data);
   // Returns once the contents, or a folder's names, are on the disk.
   absl::Status Sync();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 #include <functional>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -69,7 +70,7 @@ absl::Status Snapshot::Read() {
     return absl::FailedPreconditionError(absl::StrCat(
         "it has version ", version_, ", but this release reads up to ", files::kCurrentVersion));
   }
-  ABSL_RETURN_IF_ERROR(files::ReadMessage(path_ / files::kCacheFile, request_));
+  ABSL_RETURN_IF_ERROR(files::ReadMessage({path_ / files::kCacheFile}, request_));
   if (version_ == 1) {
     // Its release took every model for causal. It has no index, but numbers leave no gaps.
     request_.mutable_model()->set_causal_only(true);
@@ -78,7 +79,12 @@ absl::Status Snapshot::Read() {
       if (number < kMostSequences) index_.set_sequences(std::max(index_.sequences(), number + 1));
     }
   } else {
-    ABSL_RETURN_IF_ERROR(files::ReadMessage(path_ / files::kIndexFile, index_));
+    ABSL_RETURN_IF_ERROR(files::ReadMessage({path_ / files::kIndexFile}, index_));
+    if (index_.per_file() == 0 || index_.sequences() > kMostSequences ||
+        std::cmp_not_equal(index_.record_ends_size(), index_.sequences()) ||
+        index_.segment_ends_size() != index_.segments_size()) {
+      return absl::DataLossError("its index is inconsistent");
+    }
   }
 
   sequences_.resize(std::min(index_.sequences(), kMostSequences));
@@ -111,9 +117,9 @@ absl::Status Snapshot::ReadSequence(uint32_t number, Sequence& sequence) const {
     return absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(
-      files::ReadMessage(files::Numbered(path_, number, files::kRecord), sequence.record));
+      files::ReadMessage(ItemAt(files::kRecord, index_.record_ends(), number), sequence.record));
   for (const uint32_t segment : sequence.segments) {
-    const fs::path file = files::Numbered(path_, segment, files::kExport);
+    const fs::path file = SegmentAt(segment).path;
     if (!files::Exists(file)) return absl::DataLossError(Quoted(file.native()) + " is missing");
   }
   return absl::OkStatus();
@@ -137,20 +143,48 @@ uint64_t Snapshot::Bytes() const {
   return bytes;
 }
 
+files::Extent Snapshot::ItemAt(std::string_view extension, const files::Ends& ends,
+                               uint32_t item) const {
+  const uint64_t offset = item % index_.per_file() == 0 ? 0 : ends[static_cast<int>(item) - 1];
+  return {files::Numbered(path_, item / index_.per_file(), extension), offset,
+          ends[static_cast<int>(item)] - offset};
+}
+
+files::Extent Snapshot::SegmentAt(uint32_t segment) const {
+  return ItemAt(files::kExport, index_.segment_ends(), segment);
+}
+
+absl::Status Snapshot::RemoveItems(std::string_view extension, const files::Ends& ends,
+                                   std::span<const uint32_t> items,
+                                   absl::FunctionRef<bool(uint32_t)> unneeded) const {
+  absl::Status status;
+  for (const uint32_t item : items) {
+    if (!unneeded(item)) continue;
+    const uint32_t first = item - item % index_.per_file();
+    const uint32_t end = std::min<uint64_t>(uint64_t{first} + index_.per_file(), ends.size());
+    const files::Extent part = ItemAt(extension, ends, item);
+    status.Update(std::ranges::all_of(std::views::iota(first, end), unneeded)
+                      ? files::Remove(part.path)
+                      : files::Erase(part));
+  }
+  return status;
+}
+
 absl::Status Snapshot::RemoveFilesOf(std::span<const uint32_t> sequences) const {
   absl::Status status;
   std::set<uint32_t> segments;
   for (const uint32_t n : sequences) {
-    status.Update(
-        files::Remove(files::Numbered(path_, n, version_ == 1 ? files::kExport : files::kRecord)));
+    if (version_ == 1) status.Update(files::Remove(files::Numbered(path_, n, files::kExport)));
     segments.insert(sequences_[n].segments.begin(), sequences_[n].segments.end());
   }
+  if (version_ == 1) return status;
   const auto released = [&](uint32_t n) { return sequences_[n].state == State::kReleased; };
-  for (const uint32_t segment : segments) {
-    if (std::ranges::all_of(index_.segments(static_cast<int>(segment)).sequences(), released)) {
-      status.Update(files::Remove(files::Numbered(path_, segment, files::kExport)));
-    }
-  }
+  const auto unused = [&](uint32_t segment) {
+    return std::ranges::all_of(index_.segments(static_cast<int>(segment)).sequences(), released);
+  };
+  status.Update(RemoveItems(files::kRecord, index_.record_ends(), sequences, released));
+  status.Update(RemoveItems(files::kExport, index_.segment_ends(),
+                            std::vector(segments.begin(), segments.end()), unused));
   return status;
 }
 
@@ -174,6 +208,16 @@ absl::Status Snapshot::Withdraw(std::span<const uint32_t> sequences) {
   status.Update(RemoveFilesOf(released));
   status.Update(files::SyncFolder(path_));
   return status;
+}
+
+absl::Status Snapshot::Retire() {
+  if (!In(State::kStored).empty() || !In(State::kSuperseded).empty()) {
+    return Withdraw(In(State::kLoaded));
+  }
+  // A mark for each would take longer than saving them did.
+  for (Sequence& sequence : sequences_) sequence.state = State::kReleased;
+  ABSL_RETURN_IF_ERROR(Delete());
+  return files::SyncFolder(path_.parent_path());
 }
 
 absl::Status Snapshot::Sweep(std::span<const Snapshot> others) {

@@ -8,9 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "attnprep/v1/service.pb.h"
 #include "attnprep/v1/snapshot.pb.h"
+#include "service/transfer/snapshot_files.h"
 
 namespace attnprep::service {
 
@@ -47,11 +49,14 @@ class Snapshot {
   // All of its sequences are released.
   bool empty() const { return problem_.ok() && In(State::kReleased).size() == sequences_.size(); }
   uint64_t Bytes() const;
+  snapshot_files::Extent SegmentAt(uint32_t segment) const;
 
   void SetLoaded(uint32_t sequence) { sequences_[sequence].state = State::kLoaded; }
   // No later start will load these sequences. Those that are loaded are deleted, with the pages
   // that no other needs; the others stay until the operator deletes them.
   absl::Status Withdraw(std::span<const uint32_t> sequences);
+  // Withdraws all that are loaded, and deletes it if no other is left.
+  absl::Status Retire();
   // Ends a Withdraw that was cut short, and withdraws the sequences that one of `others` has saved
   // again, if its service died before it could.
   absl::Status Sweep(std::span<const Snapshot> others);
@@ -62,6 +67,12 @@ class Snapshot {
   Snapshot(std::filesystem::path path, uint64_t number);
   absl::Status Read();
   absl::Status ReadSequence(uint32_t number, Sequence& sequence) const;
+  snapshot_files::Extent ItemAt(std::string_view extension, const snapshot_files::Ends& ends,
+                                uint32_t item) const;
+  // Removes the files of those records or segments, or erases them from a file that has others.
+  absl::Status RemoveItems(std::string_view extension, const snapshot_files::Ends& ends,
+                           std::span<const uint32_t> items,
+                           absl::FunctionRef<bool(uint32_t)> unneeded) const;
   absl::Status RemoveFilesOf(std::span<const uint32_t> sequences) const;
 
   std::filesystem::path path_;

@@ -145,8 +145,7 @@ absl::Status SnapshotDir::Retire(const std::string& cache) {
   absl::Status status;
   std::erase_if(loaded_, [&](Snapshot* snapshot) {
     if (snapshot->request().name() != cache) return false;
-    status.Update(snapshot->Withdraw(snapshot->In(Snapshot::State::kLoaded)));
-    if (snapshot->empty()) status.Update(snapshot->Delete());
+    status.Update(snapshot->Retire());
     return true;
   });
   return status;

@@ -98,23 +98,66 @@ absl::Status Mark(const fs::path& path) { return File::Open(path, O_WRONLY | O_C
 
 absl::Status WriteFile(const fs::path& path, absl::FunctionRef<absl::Status(Sink)> contents) {
   ABSL_ASSIGN_OR_RETURN(const auto file, File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
-  ABSL_RETURN_IF_ERROR(contents([&](std::string_view piece) { return file->Write(piece); }));
-  file->StartSync();
-  return absl::OkStatus();
+  return contents([&](std::string_view piece) { return file->Write(piece); });
+}
+
+std::string Framed(const google::protobuf::Message& message) {
+  const std::string bytes = message.SerializeAsString();
+  return ChecksumLine(bytes) + bytes;
 }
 
 absl::Status WriteMessage(const fs::path& path, const google::protobuf::Message& message) {
-  const std::string bytes = message.SerializeAsString();
-  return WriteFile(path, [&](Sink sink) { return sink(ChecksumLine(bytes) + bytes); });
+  return WriteFile(path, [&](Sink sink) { return sink(Framed(message)); });
 }
 
-absl::Status ReadMessage(const fs::path& path, google::protobuf::Message& message) {
-  ABSL_ASSIGN_OR_RETURN(const std::string file, ReadFile(path, MiB(2047)));
+absl::Status Read(const Extent& from, Sink sink) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, File::Open(from.path, O_RDONLY));
+  return file->Read(from.offset, from.bytes, sink);
+}
+
+absl::Status ReadMessage(const Extent& from, google::protobuf::Message& message) {
+  std::string file;
+  ABSL_RETURN_IF_ERROR(
+      Read({from.path, from.offset, std::min(from.bytes, MiB(2047))}, [&](std::string_view piece) {
+        file += piece;
+        return absl::OkStatus();
+      }));
   const std::string_view bytes = std::string_view(file).substr(file.find('\n') + 1);
   if (file.starts_with(ChecksumLine(bytes)) && message.ParseFromString(bytes)) {
     return absl::OkStatus();
   }
-  return absl::DataLossError(Quoted(path.native()) + " is damaged");
+  return absl::DataLossError(Quoted(from.path.native()) + " is damaged");
+}
+
+absl::Status Erase(const Extent& part) {
+  const auto file = File::Open(part.path, O_WRONLY);
+  if (!file.ok()) return absl::IsNotFound(file.status()) ? absl::OkStatus() : file.status();
+  return (*file)->Erase(part.offset, part.bytes);
+}
+
+absl::Status SeriesWriter::Add(absl::FunctionRef<absl::Status(Sink)> contents) {
+  if (ends_.size() % per_file_ == 0) {
+    ABSL_RETURN_IF_ERROR(Finish());
+    ABSL_ASSIGN_OR_RETURN(file_, File::Open(Numbered(folder_, ends_.size() / per_file_, extension_),
+                                            O_WRONLY | O_CREAT | O_EXCL));
+    end_ = 0;
+  }
+  ABSL_RETURN_IF_ERROR(contents([&](std::string_view piece) {
+    unwritten_ += piece;
+    end_ += piece.size();
+    return unwritten_.size() < MiB(1) ? absl::OkStatus() : Flush();
+  }));
+  ends_.Add(end_);
+  return absl::OkStatus();
+}
+
+absl::Status SeriesWriter::Finish() { return file_ == nullptr ? absl::OkStatus() : Flush(); }
+
+absl::Status SeriesWriter::Flush() {
+  ABSL_RETURN_IF_ERROR(file_->Write(unwritten_));
+  unwritten_.clear();
+  file_->StartSync();
+  return absl::OkStatus();
 }
 
 }  // namespace attnprep::service::snapshot_files

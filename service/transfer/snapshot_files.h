@@ -4,13 +4,18 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "base/files.h"
 #include "google/protobuf/message.h"
+#include "google/protobuf/repeated_field.h"
 
 namespace attnprep::service::snapshot_files {
 
@@ -24,7 +29,7 @@ inline constexpr std::string_view kVersionFile = "version";  // Absent in versio
 inline constexpr std::string_view kCacheFile = "cache.pb";
 inline constexpr std::string_view kWeightsFile = "weights.pb";
 inline constexpr std::string_view kIndexFile = "index.pb";
-// Extensions of numbered files. In version 1 an export is a whole sequence, and later a segment.
+// Extensions of numbered files. In version 1 an export is a whole sequence, and later segments.
 inline constexpr std::string_view kExport = ".export";
 inline constexpr std::string_view kRecord = ".sequence";
 // Empty files, which say what has become of a sequence or of the whole.
@@ -32,6 +37,15 @@ inline constexpr std::string_view kReleased = ".released";
 inline constexpr std::string_view kSuperseded = ".superseded";
 inline constexpr std::string_view kInUseFile = "in_use";
 inline constexpr std::string_view kFailedFile = "failed";
+
+using Ends = google::protobuf::RepeatedField<uint64_t>;
+
+// A part of a file, by default all of it.
+struct Extent {
+  fs::path path;
+  uint64_t offset = 0;
+  uint64_t bytes = UINT64_MAX;
+};
 
 fs::path Numbered(const fs::path& folder, uint32_t number, std::string_view extension);
 // The number of a file that Numbered names.
@@ -56,7 +70,34 @@ absl::Status Mark(const fs::path& path);
 // These do not wait for the disk.
 absl::Status WriteFile(const fs::path& path, absl::FunctionRef<absl::Status(Sink)> contents);
 absl::Status WriteMessage(const fs::path& path, const google::protobuf::Message& message);
-absl::Status ReadMessage(const fs::path& path, google::protobuf::Message& message);
+absl::Status ReadMessage(const Extent& from, google::protobuf::Message& message);
+// As WriteMessage stores it.
+std::string Framed(const google::protobuf::Message& message);
+absl::Status Read(const Extent& from, Sink sink);
+// Of a file that may be gone already.
+absl::Status Erase(const Extent& part);
+
+// Writes items end to end into numbered files, so many into each.
+class SeriesWriter {
+ public:
+  // `ends` gets where each item ends in its file.
+  SeriesWriter(fs::path folder, std::string_view extension, uint32_t per_file, Ends& ends)
+      : folder_(std::move(folder)), extension_(extension), per_file_(per_file), ends_(ends) {}
+
+  absl::Status Add(absl::FunctionRef<absl::Status(Sink)> contents);
+  absl::Status Finish();
+
+ private:
+  absl::Status Flush();
+
+  const fs::path folder_;
+  const std::string_view extension_;
+  const uint32_t per_file_;
+  Ends& ends_;
+  std::unique_ptr<File> file_;
+  uint64_t end_ = 0;
+  std::string unwritten_;
+};
 
 }  // namespace attnprep::service::snapshot_files
 

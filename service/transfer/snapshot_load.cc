@@ -1,7 +1,5 @@
 #include "service/transfer/snapshot_load.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <fstream>
 #include <map>
@@ -14,7 +12,6 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "base/files.h"
 #include "base/round.h"
 #include "base/text.h"
 #include "service/cache/differences.h"
@@ -31,20 +28,20 @@ namespace files = snapshot_files;
 namespace fs = std::filesystem;
 using PageSet = SequenceTable::PageSet;
 
-absl::Status ImportFile(const fs::path& path, absl::StatusOr<std::unique_ptr<Importer>> importer) {
+absl::Status ImportFile(const files::Extent& from,
+                        absl::StatusOr<std::unique_ptr<Importer>> importer) {
   ABSL_RETURN_IF_ERROR(importer.status());
-  ABSL_ASSIGN_OR_RETURN(const auto file, File::Open(path, O_RDONLY));
   absl::Status status =
-      file->Read([&](std::string_view piece) { return (*importer)->Write(piece); });
+      files::Read(from, [&](std::string_view piece) { return (*importer)->Write(piece); });
   if (status.ok()) status = (*importer)->Finish().status();
-  return Prefixed(Quoted(path.native()) + ": ", status);
+  return Prefixed(Quoted(from.path.native()) + ": ", status);
 }
 
 // Restores the weights, and returns what made the snapshot's rows.
 absl::StatusOr<v1::WeightsIdentity> LoadWeights(const SequenceStore::Handle& handle,
                                                 const Snapshot& snapshot) {
   v1::Cache saved;
-  ABSL_RETURN_IF_ERROR(files::ReadMessage(snapshot.path() / files::kWeightsFile, saved));
+  ABSL_RETURN_IF_ERROR(files::ReadMessage({snapshot.path() / files::kWeightsFile}, saved));
   const v1::Model& model = *handle.cache->model();
   const std::string differences =
       Differences(StoredPart(saved.info().model().config()), StoredPart(model.config()));
@@ -110,7 +107,7 @@ class SegmentLoader {
     }
     ABSL_RETURN_IF_ERROR(
         managed_.WithTable([&](SequenceTable& table) { return table.Take(pages); }));
-    return ImportFile(files::Numbered(snapshot_.path(), number, files::kExport),
+    return ImportFile(snapshot_.SegmentAt(number),
                       Importer::Open(store_, handle_, loaded_[number] = std::move(pages)));
   }
 
@@ -177,7 +174,7 @@ class ExportLoader {
       return table.Adopt(description, /*appendable=*/true, pages);
     }));
     // A shared page is written again, with the bytes that it has.
-    absl::Status status = ImportFile(path, Importer::Open(store_, handle_, pages));
+    absl::Status status = ImportFile({path}, Importer::Open(store_, handle_, pages));
     managed_.WithTable([&](SequenceTable& table) {
       table.Restored(id, owns_tail);
       if (!status.ok()) table.Release(id);

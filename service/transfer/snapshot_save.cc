@@ -23,8 +23,11 @@ namespace {
 namespace files = snapshot_files;
 namespace fs = std::filesystem;
 
-// Sorts pages by the set of sequences that hold them. A file then has the pages of one such set, so
-// that releasing sequences frees whole files, and damage to one hits only those that need it.
+// Making a file takes as long as writing 100 kB, so beyond this many, sequences share files.
+constexpr uint32_t kMostFiles = 512;
+
+// Sorts pages by the set of sequences that hold them. A segment has the pages of one such set, so
+// that releasing sequences frees whole segments, and damage to one hits only those that need it.
 class Segmenter {
  public:
   struct Segment {
@@ -123,6 +126,9 @@ absl::StatusOr<uint32_t> SaveSnapshot(TransferStore& store, const SequenceStore:
   Segmenter segmenter(handle.cache->model()->pools_size());
   ABSL_RETURN_IF_ERROR(handle.managed()->WithTable([&](SequenceTable& table) -> absl::Status {
     const v1::ListSequencesResponse list = table.List("", INT_MAX);
+    index.set_per_file(list.sequences_size() / kMostFiles + 1);
+    files::SeriesWriter records(folder, files::kRecord, index.per_file(),
+                                *index.mutable_record_ends());
     for (const v1::Sequence& sequence : list.sequences()) {
       v1::SnapshotSequence record;
       record.set_owns_tail(table.OwnsTail(sequence.id()));
@@ -130,19 +136,20 @@ absl::StatusOr<uint32_t> SaveSnapshot(TransferStore& store, const SequenceStore:
       segmenter.Add(index.sequences(), held);
       table.Drop(held);  // Nothing else runs, so the pages stay as they are.
       ABSL_RETURN_IF_ERROR(
-          files::WriteMessage(files::Numbered(folder, index.sequences(), files::kRecord), record));
+          records.Add([&](files::Sink sink) { return sink(files::Framed(record)); }));
       index.set_sequences(index.sequences() + 1);
     }
-    return absl::OkStatus();
+    return records.Finish();
   }));
 
+  files::SeriesWriter segments(folder, files::kExport, index.per_file(),
+                               *index.mutable_segment_ends());
   for (const Segmenter::Segment& segment : segmenter.Finish()) {
     ABSL_ASSIGN_OR_RETURN(const auto exporter, Exporter::Open(store, handle, segment.pages));
-    ABSL_RETURN_IF_ERROR(
-        files::WriteFile(files::Numbered(folder, index.segments_size(), files::kExport),
-                         [&](files::Sink sink) { return exporter->Stream(sink); }));
+    ABSL_RETURN_IF_ERROR(segments.Add([&](files::Sink sink) { return exporter->Stream(sink); }));
     DescribeSegment(segment, *index.add_segments());
   }
+  ABSL_RETURN_IF_ERROR(segments.Finish());
   ABSL_RETURN_IF_ERROR(files::WriteMessage(folder / files::kIndexFile, index));
   ABSL_RETURN_IF_ERROR(disk->SyncFileSystem());
   return index.sequences();

@@ -292,3 +292,27 @@ def test_the_operator_lists_and_deletes(tmp_path: Path) -> None:
         assert "nothing was deleted" in cli("caches", address, "delete", "kv", "typo").stderr
         assert cli("caches", address, "delete", "kv").returncode == 0
         assert cli("caches", address, "list").stdout == "Caches: 0.\n"
+
+
+def test_many_sequences_share_files_and_leave_them_one_by_one(tmp_path: Path) -> None:
+    spec = {"max_sequences": 600, "expected_context": 64}
+    with serving(tmp_path, **spec) as s:
+        set_weights(s.runner)
+        first = s.make("secret 0", 3)
+        for n in range(1, 600):
+            s.sequences.fork(first, f"secret {n}")
+        for n in range(1, 6):
+            feed(s.runner, s.sequences, s.sequences.get(f"secret {n}").id, n)
+        before = {f"secret {n}": exported(s.sequences, f"secret {n}") for n in range(7)}
+    assert len(list(tmp_path.rglob("*.sequence"))) == 300
+    with serving(tmp_path, **spec) as s:
+        rows = before.pop("secret 5")
+        assert on_disk(tmp_path).count(b"secret 5") == 111
+        kept = len(on_disk(tmp_path).replace(b"\0", b""))
+        s.sequences.release(s.sequences.get("secret 5").id)
+        assert on_disk(tmp_path).count(b"secret 5") == 110
+        assert kept - len(on_disk(tmp_path).replace(b"\0", b"")) > len(rows.replace(b"\0", b"")) / 2
+        s.service.process.kill()
+    with serving(tmp_path, **spec) as s:
+        assert len(s.keys()) == 599 and s.skipped() == 0
+        assert {key: exported(s.sequences, key) for key in before} == before
