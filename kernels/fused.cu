@@ -67,6 +67,10 @@ int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to) {
     result =
         TryFused<IndexKeyInsertTask<>, MlaInsertTask, RmsNormTask, ClearIndicesTask>(pending, to);
   }
+  if (!result && Holds<RotateQuery>(pending) && Holds<MlaInsert>(pending)) {
+    result = TryFused<IndexKeyInsertTask<>, MlaInsertTask,
+                      FewIndexQueriesTask<IndexRowLayout, IndexFp8>, RotateQueryTask>(pending, to);
+  }
   if (!result && Holds<RotateQuery>(pending)) {
     result = TryFused<FewIndexQueriesTask<IndexRowLayout, IndexFp8>, RotateQueryTask>(pending, to);
   }

@@ -169,6 +169,46 @@ Workload TopK(const Step& s, std::string_view kind, int top_k, int ratio,
   return One(kind, s.Lookup(kPageRows, ratio, more), s.tokens * (8 * top_k + 16));
 }
 
+// Rows have from half of `longest` scores to all. Crowded ones lie within 2% of 1. The neighbour
+// does not write the scores, so they come from memory and not from L2.
+Workload Select(Inputs& in, int64_t tokens, int top_k, int longest, bool crowded) {
+  const bool decodes = tokens <= kMaxDecode;
+  const int64_t width = decodes ? 1 << 20 : longest, requests = decodes ? tokens : 1;
+  std::vector<int32_t> lengths(tokens, longest), request(tokens);
+  for (int t = 1; decodes && t < tokens; ++t) {
+    lengths[t] -= static_cast<int32_t>(in.random()() % (longest / 2));
+    request[t] = t;
+  }
+  const v1::Tensor scores =
+      crowded ? in.NearOne({tokens, width}) : in.Normal(kFp32, {tokens, width});
+  v1::Tensor selected;
+  selected.mutable_output()->set_name("indices_out");
+  return {
+      {MakeOp("select_top_k",
+              {{"scores", scores}, {"top_k", top_k}, {"lengths", in.Produced(in.Int32s(lengths))}}),
+       MakeOp("global_topk",
+              {{"indices", selected},
+               {"token_to_request", in.Int32s(request)},
+               {"block_table.table", in.Below(1 << 16, {requests, width / kPageRows})},
+               {"view", in.AddGeometry(PAGE_FORMAT_KV584, kPageRows, 1 << 16)}})},
+      4 * (std::reduce(lengths.begin(), lengths.end(), int64_t{0}) + tokens * 2 * top_k)};
+}
+
+Case OfSelect(int top_k, int longest, bool crowded, std::vector<int> tokens = {32}) {
+  return {absl::StrCat("select_top_k/", top_k, "_of_", longest, crowded ? "_crowded" : ""),
+          std::move(tokens),
+          [=](Inputs& in, int n) { return Select(in, n, top_k, longest, crowded); }};
+}
+
+Workload Unrotate(const Step& s, bool packed) {
+  return One("unrotate_output",
+             {{"attention", s.in.Activation(kBf16, {s.tokens, 64, 512})},
+              {"positions", s.positions},
+              {"rope_table", s.in.RopeTable()},
+              {"packed_scales", int{packed}}},
+             s.tokens * (64 * (1024 + 512 + (packed ? 4 : 16)) + kAngleBytes));
+}
+
 Workload Combine(const Step& s) {
   const int each = s.tokens / s.sequences, gathered = each + 127;
   std::vector<int32_t> starts(s.sequences + 1);
@@ -228,7 +268,7 @@ Case OfStep(std::string name, Workload (*make)(const Step&), bool large = false)
 
 std::vector<Case> KernelCases() {
   using S = const Step&;
-  return {
+  std::vector<Case> cases = {
       OfStep("qnorm_rope_kv_insert/64", [](S s) { return V4Insert(s, 64, 64); }),
       OfStep("qnorm_rope_kv_insert/8_to_64", [](S s) { return V4Insert(s, 8, 64); }),
       OfStep("qnorm_rope_kv_insert/bf16",
@@ -244,6 +284,8 @@ std::vector<Case> KernelCases() {
       OfStep("pack_query/64x576_fp8", [](S s) { return PackQuery(s, 64, true, true); }),
       OfStep("rms_norm/1536", RmsNorm),
       OfStep("rotate_query/64", RotateQuery),
+      OfStep("unrotate_output/fp32_scales", [](S s) { return Unrotate(s, false); }),
+      OfStep("unrotate_output/packed_scales", [](S s) { return Unrotate(s, true); }),
       OfStep("index_query/fp8", [](S s) { return IndexQuery(s, PAGE_FORMAT_INDEX_FP8, false); }),
       OfStep(
           "index_query/fp8_split",
@@ -335,7 +377,19 @@ std::vector<Case> KernelCases() {
                            IndexKeyInsert(s),
                            IndexQuery(s, PAGE_FORMAT_INDEX_FP8, false, "ROTATION_FIRST_SPLIT")});
              }),
+      OfStep("layer/v32_without_copy",
+             [](S s) {
+               return All({MlaInsert(s, PAGE_FORMAT_KV656, 656), RotateQuery(s), IndexKeyInsert(s),
+                           IndexQuery(s, PAGE_FORMAT_INDEX_FP8, false, "ROTATION_FIRST_SPLIT")});
+             }),
   };
+  for (const int top_k : {512, 2048}) {
+    for (const int longest : {4096, 65536, 1 << 20}) {
+      for (const bool crowded : {false, true}) cases.push_back(OfSelect(top_k, longest, crowded));
+    }
+    cases.push_back(OfSelect(top_k, 32768, false, {8192}));
+  }
+  return cases;
 }
 
 }  // namespace attnprep::bench

@@ -36,8 +36,8 @@ __global__ void NormalBf16(__nv_bfloat162* to, size_t n) {
   if (Item() < n) to[Item()] = __float22bfloat162_rn(Normals(Hash(to + Item())));
 }
 
-__global__ void Below(uint32_t* to, size_t n, uint32_t bound) {
-  if (Item() < n) to[Item()] = Hash(to + Item()) % bound;
+__global__ void Below(uint32_t* to, size_t n, uint32_t bound, uint32_t plus) {
+  if (Item() < n) to[Item()] = Hash(to + Item()) % bound + plus;
 }
 
 template <int kEach, bool kEvictFirst>
@@ -90,8 +90,9 @@ void FillNormalBf16(void* to, size_t bytes, cudaStream_t stream) {
                                                          bytes / 4);
 }
 
-void FillBelow(void* to, size_t bytes, uint32_t bound, cudaStream_t stream) {
-  Below<<<Blocks(bytes / 4), kThreads, 0, stream>>>(static_cast<uint32_t*>(to), bytes / 4, bound);
+void FillBelow(void* to, size_t bytes, uint32_t bound, cudaStream_t stream, uint32_t plus) {
+  Below<<<Blocks(bytes / 4), kThreads, 0, stream>>>(static_cast<uint32_t*>(to), bytes / 4, bound,
+                                                    plus);
 }
 
 void Copy(int variant, void* to, const void* from, size_t bytes, cudaStream_t stream) {

@@ -13,7 +13,7 @@ namespace attnprep::bench {
 // Fill `bytes`, a multiple of 4, with values that depend on their address.
 void FillNormalFp32(void* to, size_t bytes, cudaStream_t stream);
 void FillNormalBf16(void* to, size_t bytes, cudaStream_t stream);
-void FillBelow(void* to, size_t bytes, uint32_t bound, cudaStream_t stream);
+void FillBelow(void* to, size_t bytes, uint32_t bound, cudaStream_t stream, uint32_t plus = 0);
 
 // The yardstick: a plain copy, launched as the operations are. The fastest variant counts.
 inline constexpr int kCopyVariants = 6;

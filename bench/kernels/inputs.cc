@@ -1,5 +1,6 @@
 #include "bench/kernels/inputs.h"
 
+#include <bit>
 #include <numeric>
 
 #include "absl/log/check.h"
@@ -45,6 +46,13 @@ v1::Tensor Inputs::Normal(v1::DataType dtype, const std::vector<int64_t>& shape)
   std::byte* data = Take(bytes);
   (dtype == v1::DATA_TYPE_FLOAT32 ? FillNormalFp32 : FillNormalBf16)(data, bytes, nullptr);
   return Describe(data, dtype, shape);
+}
+
+v1::Tensor Inputs::NearOne(const std::vector<int64_t>& shape) {
+  const uint64_t bytes = BytesOf(v1::DATA_TYPE_FLOAT32, shape);
+  std::byte* data = Take(bytes);
+  FillBelow(data, bytes, 1 << 17, nullptr, std::bit_cast<uint32_t>(1.0F));
+  return Describe(data, v1::DATA_TYPE_FLOAT32, shape);
 }
 
 v1::Tensor Inputs::Below(uint32_t bound, const std::vector<int64_t>& shape) {

@@ -29,6 +29,8 @@ class Inputs : public runtime::Resolver {
 
   // bf16 or fp32.
   v1::Tensor Normal(v1::DataType dtype, const std::vector<int64_t>& shape);
+  // fp32, from 1 to 1 + 2^-6.
+  v1::Tensor NearOne(const std::vector<int64_t>& shape);
   v1::Tensor Below(uint32_t bound, const std::vector<int64_t>& shape);
   // Notes that the kernel before writes `tensor`, which is dense.
   v1::Tensor Produced(v1::Tensor tensor);

@@ -26,14 +26,17 @@
 #include "kernels/ops/qnorm_rope_kv_insert/op.h"
 #include "kernels/ops/rms_norm/op.h"
 #include "kernels/ops/rotate_query/op.h"
+#include "kernels/ops/select_top_k/op.h"
+#include "kernels/ops/unrotate_output/op.h"
 
 namespace attnprep::kernels {
 
 // Never empty of work: an operation on an empty batch makes no Op.
-using Op = std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
-                        IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap,
-                        CompressedSlots, MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows,
-                        BuildRopeTable, DropPadding, CheckChunk, BeginStep, EndStep, PackPages>;
+using Op =
+    std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
+                 IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap, CompressedSlots,
+                 MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows, BuildRopeTable, DropPadding,
+                 CheckChunk, BeginStep, EndStep, PackPages, SelectTopK, UnrotateOutput>;
 
 struct OpList {
   // Groups run in order. The operations of one group may run in any order, or at once.

@@ -325,7 +325,26 @@ bool Checker::ViewsShareBytes() const {
   return false;
 }
 
+// Moves an index map into the selection that was emitted last, if that makes its list and they have
+// nothing else in common. Its rows then need not wait for each other.
+bool Checker::JoinSelection() {
+  if (!group_open_ || emitted_.size() != 1) return false;
+  const auto* map = std::get_if<kernels::IndexMap>(emitted_.data());
+  auto* selection = std::get_if<kernels::SelectTopK>(&list_.groups.back().back());
+  if (!map || !selection || !selection->Feeds(*map)) return false;
+  int64_t conflicts = 0;
+  for (const Access& access : accesses_) {
+    conflicts += std::ranges::count_if(group_accesses_,
+                                       [&](const Access& a) { return a.ConflictsWith(access); });
+  }
+  if (conflicts != 1) return false;
+  selection->maps[selection->map_count++] = *map;
+  group_accesses_.insert(group_accesses_.end(), accesses_.begin(), accesses_.end());
+  return true;
+}
+
 void Checker::EndOperation() {
+  if (JoinSelection()) emitted_.clear();
   const auto meets_group = [&](const Access& access) {
     return std::ranges::any_of(group_accesses_,
                                [&](const Access& a) { return a.ConflictsWith(access); });

@@ -144,6 +144,7 @@ class Checker {
   void CheckLayout(Field field, const Bound& bound, Alignment alignment);
   Bound Lease(Field field, v1::DataType dtype, Shape shape);
   void Touch(const Access& access, const Bound* in_place = nullptr);
+  bool JoinSelection();
 
   Resolver& resolver_;
   absl::Status status_;

@@ -38,6 +38,11 @@ class Layers {
     return MakeOp("pack_query",
                   {{"q_nope", Normal({heads_, 512})}, {"q_rope", Normal({heads_, 64})}});
   }
+  v1::Operation RotateQuery() {
+    return MakeOp(
+        "rotate_query",
+        {{"q_rope", Normal({heads_, 64})}, {"positions", positions_}, {"rope_table", rope_}});
+  }
   v1::Operation IndexQuery() {
     return Op("index_query", PAGE_FORMAT_INDEX_FP8,
               {{"q", Normal({heads_, 128})}, {"weights", Normal({heads_})}, {"rotation", 1}});
@@ -71,7 +76,8 @@ class Layers {
     return {{V4Insert(), Compress(4, 512), Compress(4, 128), IndexQuery()},
             {V4Insert(), Compress(128, 512)},
             {V4Insert(), Compress(128, 512, true)},
-            {MlaInsert(), PackQuery(), IndexKeys(), IndexQuery()}};
+            {MlaInsert(), PackQuery(), IndexKeys(), IndexQuery()},
+            {MlaInsert(), RotateQuery(), IndexKeys(), IndexQuery()}};
   }
 
  private:

@@ -1,0 +1,285 @@
+// Top-k selection against a plain sort, and the index maps that share its launch.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/ops/all.h"
+#include "tests/ops/sandbox.h"
+
+namespace attnprep::tests {
+namespace {
+
+using testing::ElementsAre;
+
+using SelectTest = DeviceTest;
+ON_BOTH_DEVICES(SelectTest);
+
+// The indices from best to worst.
+Ints Ranking(const double* scores, int64_t size) {
+  Ints order(size);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.data(), order.data() + size, [=](int64_t a, int64_t b) {
+    return scores[a] > scores[b] || (std::isnan(scores[b]) && !std::isnan(scores[a]));
+  });
+  return order;
+}
+
+Ints BestOf(Ints ranking, size_t top_k) {
+  ranking.resize(std::min(ranking.size(), top_k));
+  std::ranges::sort(ranking);
+  ranking.resize(top_k, -1);
+  return ranking;
+}
+
+v1::Tensor Earlier(int op, const char* name = "indices_out") {
+  v1::Tensor tensor;
+  tensor.mutable_output()->set_op(op);
+  tensor.mutable_output()->set_name(name);
+  return tensor;
+}
+
+TEST_P(SelectTest, AWorkedExample) {
+  Sandbox box(GetParam());
+  const Outputs out =
+      box.Run({MakeOp("select_top_k",
+                      {{"scores", box.Floats(kFp32, {1, 7}, {1, 5, NAN, 5, -INFINITY, 5, 7})},
+                       {"positions", box.Integers(kInt64, {6})},
+                       {"top_k", 3}}),
+               MakeOp("global_topk", {{"indices", Earlier(0)},
+                                      {"token_to_request", box.Integers(kInt32, {0})},
+                                      {"block_table.table", box.Integers(kInt32, {9, 2}, {1, 2})},
+                                      {"view", box.AddView(PAGE_FORMAT_KV584, 4, 10)}})});
+  EXPECT_THAT(box.Integers(out.at("indices_out")), ElementsAre(1, 3, 6));
+  EXPECT_THAT(box.Integers(out.at("slots_out")), ElementsAre(37, 39, 10));
+  EXPECT_EQ(box.faults(), (Faults{{"non_finite", 1}}));
+}
+
+// A score from its index and a standard normal value.
+using Pattern = double (*)(int64_t, double);
+constexpr std::pair<const char*, Pattern> kPatterns[] = {
+    {"normal", [](int64_t, double x) { return x; }},
+    {"equal", [](int64_t, double) { return 0.25; }},
+    {"last bits", [](int64_t, double x) { return 1 + std::round(std::abs(4 * x)) * 0x1p-23; }},
+    {"beyond fp16", [](int64_t i, double x) { return x * (i % 3 == 0 ? 0x1p100 : 0x1p-120); }},
+    {"rising", [](int64_t i, double) { return i - 100.0; }},
+    {"falling", [](int64_t i, double) { return 100.0 - i; }},
+    {"zeros", [](int64_t, double x) { return x > 2.5 ? 1 : std::copysign(0.0, x); }},
+    {"not finite",
+     [](int64_t, double x) { return x > 2.8   ? double{INFINITY}
+                                    : x > 1.5 ? -INFINITY
+                                              : NAN; }},
+};
+
+// The rows lie end to end in one buffer, with a NaN before each and an infinity after it.
+void ExpectPlainSort(const std::string& device, Pattern pattern, v1::DataType dtype,
+                     const Ints& lengths, const Ints& top_ks, const Ints& token_counts) {
+  Sandbox box(device);
+  Reals all;
+  Ints starts;
+  for (const int64_t length : lengths) {
+    all.push_back(NAN);
+    starts.push_back(std::ssize(all));
+    for (int64_t i = 0; const double x : box.Normals(length, kFp32)) all.push_back(pattern(i++, x));
+    all.push_back(INFINITY);
+  }
+  v1::Tensor scores = box.Floats(dtype, {1, std::ssize(all)}, all);
+  if (dtype == kBf16) all = box.Decode(scores).values;
+  std::vector<Ints> rankings(lengths.size());
+  for (size_t r = 0; r < lengths.size(); ++r) rankings[r] = Ranking(&all[starts[r]], lengths[r]);
+
+  uint64_t nans = 0;
+  scores.set_strides(0, 0);
+  for (const int64_t tokens : token_counts) {
+    scores.set_shape(0, tokens);
+    Ints padded = lengths;
+    padded.resize(tokens);
+    starts.resize(tokens);
+    for (const int64_t top_k : top_ks) {
+      const Outputs out = box.Run("select_top_k", {{"scores", scores},
+                                                   {"lengths", box.Integers(kInt32, padded)},
+                                                   {"starts", box.Integers(kInt32, starts)},
+                                                   {"top_k", top_k}});
+      const Ints got = box.Integers(out.at("indices_out"));
+      for (size_t r = 0; r < lengths.size(); ++r) {
+        const Ints want = BestOf(rankings[r], top_k);
+        ASSERT_TRUE(std::equal(want.begin(), want.end(), &got[r * top_k]))
+            << top_k << " of " << lengths[r] << ", among " << tokens << " tokens";
+        if (lengths[r] <= top_k) continue;
+        const double* row = &all[starts[r]];
+        nans += std::count_if(row, row + lengths[r], [](double x) { return std::isnan(x); });
+      }
+    }
+  }
+  EXPECT_EQ(box.faults(), (nans > 0 ? Faults{{"non_finite", nans}} : Faults{}));
+}
+
+// The GPU changes its method at 4,096 scores and at each 8,192, and splits a row by the number of
+// tokens. The CPU has one method.
+TEST_P(SelectTest, HardScoresGiveWhatASortGives) {
+  const bool cuda = GetParam() == "cuda";
+  Ints lengths = {0, 1, 2, 511, 512, 513, 2047, 2048, 2049, 4097};
+  if (cuda) lengths.insert(lengths.end(), {4096, 8185, 8191, 8192, 8193, 16385, 24577, 70001});
+  for (const auto& [name, pattern] : kPatterns) {
+    for (const v1::DataType dtype : {kFp32, kBf16}) {
+      SCOPED_TRACE(absl::StrCat(name, dtype == kBf16 ? " in bf16" : ""));
+      ExpectPlainSort(GetParam(), pattern, dtype, lengths, {1, 512, 2048},
+                      cuda ? Ints{18, 40, 70} : Ints{10});
+    }
+  }
+}
+
+TEST_P(SelectTest, AMillionScores) {
+  ExpectPlainSort(GetParam(), kPatterns[0].second, kFp32, {1 << 20}, {2048}, {1, 70});
+}
+
+TEST_P(SelectTest, ARowThatLeavesTheScoresIsCutAndCounted) {
+  Sandbox box(GetParam());
+  const Outputs out = box.Run("select_top_k", {{"scores", box.Floats(kFp32, {4, 4}, Reals(16, 1))},
+                                               {"lengths", box.Integers(kInt32, {9, 3, 2, -5})},
+                                               {"starts", box.Integers(kInt32, {0, 3, -1, 0})},
+                                               {"top_k", 2}});
+  EXPECT_THAT(box.Integers(out.at("indices_out")), ElementsAre(0, 1, 0, -1, -1, -1, -1, -1));
+  EXPECT_EQ(box.faults(), (Faults{{"length", 3}}));
+}
+
+// Tokens of one request, and a selection among what each sees.
+struct Selection {
+  Selection(Sandbox& box, int ratio)
+      : tokens(box.options().large ? 70 : box.Between(1, 4)),
+        top_k(box.UsualOr({512, 1, 100, 2048})),
+        width(box.options().large ? 3000 : box.OneOf({700, 9000})),
+        first(box.Between(0, width * ratio - tokens)),
+        position(tokens),
+        slots(box.Draw(tokens, -1, 5)),
+        scores(box.Normals(tokens * width)),
+        valid(box.Integers(kInt64, slots)),
+        indices(box.Poisoned(kInt32, {tokens, top_k})) {
+    std::iota(position.begin(), position.end(), first);
+    positions = box.Integers(kInt64, position);
+    op = MakeOp("select_top_k",
+                {{"scores", box.Floats(box.UsualOr({kFp32, kBf16}), {tokens, width}, scores)},
+                 {"positions", positions},
+                 {"ratio", ratio},
+                 {"valid", valid},
+                 {"top_k", top_k},
+                 {"indices_out", indices}});
+    for (int64_t t = 0; t < tokens; ++t) {
+      const int64_t seen = slots[t] < 0 ? 0 : (position[t] + 1) / ratio;
+      const Ints best = BestOf(Ranking(&scores[t * width], seen), top_k);
+      want.insert(want.end(), best.begin(), best.end());
+    }
+  }
+
+  // An index map of the `list`, over pages that hold every row.
+  v1::Operation Map(Sandbox& box, std::string_view kind, const v1::Tensor& list,
+                    Settings more) const {
+    const int64_t pages = 4 * width / 64 + 1;
+    more.insert(more.end(),
+                {{"indices", list},
+                 {"token_to_request", box.Integers(kInt32, Ints(tokens))},
+                 {"block_table.table", box.Integers(kInt32, box.Draw(pages, 0, 9), {1, pages})},
+                 {"view", box.AddView(PAGE_FORMAT_INDEX_MXFP4, 64, 10)},
+                 {"valid", valid},
+                 {"positions", positions},
+                 {"pad_to", box.OneOf({1, 128})}});
+    return MakeOp(kind, more);
+  }
+
+  int64_t tokens, top_k, width, first;
+  Ints position, slots, want;
+  Reals scores;
+  v1::Tensor valid, indices, positions;
+  v1::Operation op;
+};
+
+// The maps' own tests hold them against their definitions when they run alone.
+void ExpectOneLaunchLikeSeveral(Sandbox& box, const Selection& selection, const Ops& ops) {
+  const auto program = runtime::Compile({ops.begin(), ops.end()}, box).value().program;
+  ASSERT_EQ(program->groups.size(), 1);
+  ASSERT_EQ(program->groups[0].size(), 1);
+  Outputs together = box.Run(ops), apart;
+  if (!box.options().wild) {
+    EXPECT_EQ(box.Integers(selection.indices), selection.want);
+  }
+  for (const v1::Operation& op : ops) apart = box.Run(Ops{op});
+  ASSERT_FALSE(apart.empty());
+  for (const auto& [name, tensor] : apart) {
+    EXPECT_EQ(box.Integers(together.at(name)), box.Integers(tensor)) << name;
+  }
+}
+
+void ThenSlots(Sandbox& box) {
+  const Selection s(box, 4);
+  Settings settings = {{"ratio", 4}};
+  if (box.Coin())
+    settings.emplace_back("block_table.slot_map", box.Integers(kInt64, box.Distinct(640, 640)));
+  ExpectOneLaunchLikeSeveral(box, s, {s.op, s.Map(box, "global_topk", s.indices, settings)});
+}
+
+void ThenRemap(Sandbox& box) {
+  const Selection s(box, 1);
+  const v1::Operation remap =
+      s.Map(box, "remap_indices", s.indices,
+            {{"compact", int{box.Coin()}},
+             {"safe_lengths", int{box.Coin()}},
+             {"context_parallel.size", box.Between(1, 3)},
+             {"prefill_request", box.Integers(kInt32, box.Draw(s.tokens, -1, 0))},
+             {"prefill_starts", box.Integers(kInt32, {500})}});
+  ExpectOneLaunchLikeSeveral(box, s, {s.op, remap});
+}
+
+void ThenPools(Sandbox& box) {
+  const Selection s(box, 4);
+  const v1::Tensor expanded = box.Poisoned(kInt32, {s.tokens, (4 * s.top_k + 130) / 128 * 128});
+  const v1::Operation expand = MakeOp("expand_pools", {{"pools", s.indices},
+                                                       {"positions", s.positions},
+                                                       {"valid", s.valid},
+                                                       {"indices_out", expanded}});
+  ExpectOneLaunchLikeSeveral(
+      box, s, {s.op, expand, s.Map(box, "remap_indices", expanded, {{"compact", 1}})});
+}
+
+void ThenWindow(Sandbox& box) {
+  const Selection s(box, 4);
+  const int64_t length = s.first + s.tokens, gathered = std::min(length, s.tokens + 127);
+  const v1::Operation combine =
+      MakeOp("combine_topk_window", {{"indices", s.indices},
+                                     {"query_starts", box.Integers(kInt32, {0, s.tokens})},
+                                     {"seq_lens", box.Integers(kInt32, {length})},
+                                     {"gather_lens", box.Integers(kInt32, {gathered})},
+                                     {"ratio", 4},
+                                     {"window", 128},
+                                     {"window_offset", s.width},
+                                     {"request_rows", s.width + gathered},
+                                     {"valid", s.valid}});
+  ExpectOneLaunchLikeSeveral(box, s, {s.op, combine});
+}
+
+TEST_P(SelectTest, SlotsFollowInTheSameLaunch) { RunScenario(ThenSlots, kExact, 4); }
+TEST_P(SelectTest, ARemapFollowsInTheSameLaunch) { RunScenario(ThenRemap, kExact, 4); }
+TEST_P(SelectTest, PoolsAndTheirRemapFollowInTheSameLaunch) { RunScenario(ThenPools, kExact, 4); }
+TEST_P(SelectTest, TheWindowFollowsInTheSameLaunch) { RunScenario(ThenWindow, kExact, 4); }
+
+TEST_P(SelectTest, AnAbortedPlanSelectsNothing) {
+  Sandbox box(GetParam());
+  const Selection s(box, 1);
+  box.Abort();
+  const Outputs out = box.Run({s.op, s.Map(box, "global_topk", s.indices, {})});
+  EXPECT_THAT(box.Integers(s.indices), testing::Each(-1));
+  EXPECT_THAT(box.Integers(out.at("slots_out")), testing::Each(-1));
+}
+
+// Rows of one launch run in any order, so one row's slots could reach another's scores.
+TEST(SelectGroupsTest, AMapThatWritesTheScoresWaitsForAllRows) {
+  Sandbox box("cpu");
+  const Selection s(box, 1);
+  v1::Tensor lengths = s.op.select_top_k().scores();
+  lengths.set_dtype(kInt32);
+  lengths.mutable_shape()->Truncate(1);
+  lengths.clear_strides();
+  const Ops ops = {s.op, s.Map(box, "global_topk", s.indices, {{"lengths_out", lengths}})};
+  EXPECT_EQ(runtime::Compile({ops.begin(), ops.end()}, box).value().program->groups.size(), 2);
+}
+
+}  // namespace
+}  // namespace attnprep::tests
