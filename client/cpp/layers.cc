@@ -195,7 +195,10 @@ absl::StatusOr<OpList> Layers::Fill(uint32_t layer,
                                     const v1::OpTemplate& (v1::Layer::*part)() const,
                                     const Values& shared, const Values& given) const {
   ABSL_ASSIGN_OR_RETURN(const v1::Layer* found, Find(layer));
-  const v1::OpTemplate& ops = (found->*part)();
+  const v1::OpTemplate& usual = (found->*part)();
+  const auto variant = std::ranges::find_if(
+      usual.variants(), [&](const v1::OpTemplate& it) { return given.contains(it.selector()); });
+  const v1::OpTemplate& ops = variant != usual.variants().end() ? *variant : usual;
   OpList list;
   if (ops.ops().empty()) return list;
   absl::Status status = CheckNames({&ops}, given);
@@ -242,6 +245,11 @@ absl::StatusOr<OpList> Layers::PrefillKeys(uint32_t layer, const Chunk& chunk,
 absl::StatusOr<OpList> Layers::Prefill(uint32_t layer, const Chunk& chunk,
                                        const Values& given) const {
   return Fill(layer, &v1::Layer::prefill, chunk.values, given);
+}
+
+absl::StatusOr<OpList> Layers::Finish(uint32_t layer, const Batch& batch,
+                                      const Values& given) const {
+  return Fill(layer, &v1::Layer::finish, batch.values, given);
 }
 
 absl::StatusOr<OpList> Layers::End(bool own_kernels) const {

@@ -59,7 +59,7 @@ class Layers {
   absl::StatusOr<OpList> Begin(const Batch& batch, const Values& given = {}) const;
   // All tokens, before top-k selection.
   absl::StatusOr<OpList> Prepare(uint32_t layer, const Batch& batch, const Values& given) const;
-  // The decode tokens, after it. Empty for a layer that selects nothing.
+  // The decode tokens, after it or with it. Empty for a layer that selects nothing.
   absl::StatusOr<OpList> Decode(uint32_t layer, const Batch& batch, const Values& given) const;
   // Splits the prefill requests so that the outputs of one chunk take at most `bytes`, unless it
   // has a single request. Layers of one type have the same chunks.
@@ -68,9 +68,11 @@ class Layers {
   // A chunk, before selection. Empty for a layer without an indexer.
   absl::StatusOr<OpList> PrefillKeys(uint32_t layer, const Chunk& chunk,
                                      const Values& given = {}) const;
-  // A chunk, after selection.
+  // A chunk, after selection or with it.
   absl::StatusOr<OpList> Prefill(uint32_t layer, const Chunk& chunk,
                                  const Values& given = {}) const;
+  // All tokens, after attention. Empty but for V4.
+  absl::StatusOr<OpList> Finish(uint32_t layer, const Batch& batch, const Values& given) const;
   // Ends a managed cache's step. Empty for any other cache. `own_kernels` is as in EndStep.
   absl::StatusOr<OpList> End(bool own_kernels = false) const;
 

@@ -106,4 +106,19 @@ bool HasHole(const v1::OpTemplate& list, std::string_view name) {
   return std::ranges::count(list.holes(), name, &v1::Hole::name) > 0;
 }
 
+v1::OpTemplate& AddVariant(v1::OpTemplate& list, std::string_view selector, std::string_view name,
+                           absl::FunctionRef<bool(v1::OpTemplate&)> edit) {
+  v1::OpTemplate& variant = *list.add_variants();
+  variant.set_selector(selector);
+  const uint32_t edited = std::ranges::find(list.holes(), name, &v1::Hole::name)->op();
+  for (uint32_t op = 0; std::cmp_less(op, list.ops_size()); ++op) {
+    if (op == edited && !edit(variant)) continue;
+    for (const v1::Hole& hole : list.holes()) {
+      if (hole.op() == op) (*variant.add_holes() = hole).set_op(variant.ops_size());
+    }
+    *variant.add_ops() = list.ops(static_cast<int>(op));
+  }
+  return variant;
+}
+
 }  // namespace attnprep::service

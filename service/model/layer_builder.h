@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "service/model/model.h"
 #include "service/model/op.h"
@@ -81,6 +82,11 @@ class LayerBuilder {
 // Whether an operation of `list` has that hole. Layers of a type have the same pages and rows, so
 // the first one's index maps serve them all.
 bool HasHole(const v1::OpTemplate& list, std::string_view name);
+
+// Adds a variant to `list`, which is complete. It has the same operations, but for the first with
+// the hole `name`: in its place `edit` adds operations, and says whether that one follows them.
+v1::OpTemplate& AddVariant(v1::OpTemplate& list, std::string_view selector, std::string_view name,
+                           absl::FunctionRef<bool(v1::OpTemplate&)> edit);
 
 }  // namespace attnprep::service
 

@@ -90,6 +90,29 @@ TEST_P(LayersTest, V4LayersStoreWhatTheFormulasSay) {
   }
 }
 
+TEST_P(LayersTest, ALayerSelectsFromScoresAndFinishesAfterAttention) {
+  ToyEngine engine(client(), "v4", ToySpec());
+  const uint64_t sequence = Must(engine.sequences().Create("a")).id();
+  engine.Extend(sequence, Ids(1, 12));
+  ModelRunner& runner = engine.runner();
+  Must(runner.Begin(runner.layers().BatchOf(Must(engine.sequences().Append({{sequence, 1}})))));
+  const auto read = [&](const Outputs& outputs, const char* name) {
+    return Must(client()->Read(*outputs.Find(name)));
+  };
+
+  const v1::Tensor scores = InlineTensor<float>(v1::DATA_TYPE_FLOAT32, {4, 3, 2, 1}, {1, 4});
+  const Outputs selected = Must(runner.Decode(1, {{"scores", scores}}));
+  EXPECT_EQ(read(selected, "lengths"), std::string("\3\0\0\0", 4));
+  const Outputs given = Must(runner.Decode(1, {{"top_k", *selected.Find("top_k_out")}}));
+  EXPECT_EQ(read(selected, "indices"), read(given, "indices"));
+
+  const v1::Tensor ones =
+      InlineTensor(v1::DATA_TYPE_BFLOAT16, std::vector<uint16_t>(512, 0x3F80), {1, 1, 512});
+  const Outputs finished = Must(runner.Finish(1, {{"attention", ones}, {"group_heads", 1U}}));
+  // 256, beside a scale of 2^-8.
+  EXPECT_EQ(read(finished, "values_out").substr(0, 384), std::string(384, 0x78));
+}
+
 TEST_P(LayersTest, LatentLayersStoreWhatTheFormulasSay) {
   for (const std::string type : {"deepseek_v32", "glm5_next"}) {
     v1::ModelSpec spec = ToySpec(type);

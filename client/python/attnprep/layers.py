@@ -121,7 +121,7 @@ class Layers:
         self._begins: dict[tuple[str, ...], Part] = {}
         self._end = Part("end", [model.end_step], cache.proto)
         # With each, the names of the cache's tensors that a batch's value goes before.
-        self._parts: dict[tuple[int, str], tuple[Part, list[str]]] = {}
+        self._parts: dict[tuple[object, ...], tuple[Part, list[str]]] = {}
         self._weighted: set[int] = set()  # The layers whose weights were seen to be set.
 
     def __getitem__(self, layer: int) -> model_pb2.Layer:
@@ -187,7 +187,7 @@ class Layers:
         return self._fill(layer, "prepare", batch._all, given)
 
     def decode(self, layer: int, batch: Batch, /, **given: Any) -> OpList:
-        """The decode tokens, after selection: gives the slots that attention reads."""
+        """The decode tokens, from `top_k` or `scores`: gives the slots that attention reads."""
         return self._fill(layer, "decode", batch._decoding, given)
 
     def prefill_keys(self, layer: int, chunk: Chunk, /, **given: Any) -> OpList:
@@ -195,8 +195,12 @@ class Layers:
         return self._fill(layer, "prefill_keys", chunk._scope, given)
 
     def prefill(self, layer: int, chunk: Chunk, /, **given: Any) -> OpList:
-        """A chunk, after selection: gathers its KV, and gives indices into that."""
+        """A chunk, from `top_k` or `scores`: gathers its KV, and gives indices into that."""
         return self._fill(layer, "prefill", chunk._scope, given)
+
+    def finish(self, layer: int, batch: Batch, /, **given: Any) -> OpList:
+        """All tokens, after attention: makes the input of V4's output projection."""
+        return self._fill(layer, "finish", batch._all, given)
 
     def end(self, *, own_kernels: bool = False) -> OpList:
         """Ends a managed cache's step, so that it can be committed.
@@ -206,11 +210,13 @@ class Layers:
         return Filled(self._end, [Scope({"own_kernels": own_kernels})], {})
 
     def _fill(self, layer: int, name: str, scope: Scope, given: Mapping[str, Any]) -> OpList:
-        if (layer, name) not in self._parts:
-            template, own = getattr(self[layer], name), self.cache.proto.tensors
+        call = (layer, name, *given)
+        if call not in self._parts:
+            usual, own = getattr(self[layer], name), self.cache.proto.tensors
+            template = next((it for it in usual.variants if it.selector in given), usual)
             names = [h.name for h in template.holes if h.name in own and not h.cache_first]
-            self._parts[layer, name] = Part(f"layer {layer}", [template], self.cache.proto), names
-        part, names = self._parts[layer, name]
+            self._parts[call] = Part(f"layer {layer}", [template], self.cache.proto), names
+        part, names = self._parts[call]
         if replaced := {key: scope.values[key] for key in names if key in scope.values}:
             given = {**replaced, **given}
         filled = Filled(part, (scope,), given)

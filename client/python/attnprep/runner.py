@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +16,15 @@ from attnprep.layers import Batch, Chunk, Layers
 from attnprep.ops import OpList, Outputs
 from attnprep.v1 import sequences_pb2
 
+_TRACEABLE = ("prepare", "decode", "finish")
+
 
 class ModelRunner:
     """Runs the lists of `Layers` on the current stream, for the batch of the last `begin`.
 
-    With `in_process` they run in this process, and `torch.compile` passes through `prepare` and
-    `decode` where these are given only tensors, one for each output among them. Not thread-safe.
+    With `in_process` they run in this process, and `torch.compile` passes through `prepare`,
+    `decode` and `finish` where these are given only tensors, one for each output among them. Not
+    thread-safe.
     """
 
     def __init__(self, cache: Cache, *, in_process: bool = False) -> None:
@@ -36,17 +40,16 @@ class ModelRunner:
         outputs = {
             hole.name
             for layer in self.layers.model.layers
-            for hole in (*layer.prepare.holes, *layer.decode.holes)
+            for part in _TRACEABLE
+            for hole in getattr(layer, part).holes
             if hole.output
         }
         # No cycle, so that the mapping ends with the runner and not in some later collection.
         me = weakref.proxy(self)
-        self._prepare_op = executor.as_op(
-            lambda layer, **given: me.layers.prepare(layer, me.batch, **given), outputs
-        )
-        self._decode_op = executor.as_op(
-            lambda layer, **given: me.layers.decode(layer, me.batch, **given), outputs
-        )
+        self._traceable = {
+            part: executor.as_op(functools.partial(ModelRunner._list, me, part), outputs)
+            for part in _TRACEABLE
+        }
 
     @property
     def batch(self) -> Batch:
@@ -70,15 +73,11 @@ class ModelRunner:
 
     def prepare(self, layer: int, /, **given: Any) -> Outputs:
         """As `Layers.prepare`."""
-        if self._in_process and torch.compiler.is_compiling():
-            return self._prepare_op(layer, **given)
-        return self._run(self.layers.prepare(layer, self.batch, **given))
+        return self._run_part("prepare", layer, given)
 
     def decode(self, layer: int, /, **given: Any) -> Outputs:
         """As `Layers.decode`."""
-        if self._in_process and torch.compiler.is_compiling():
-            return self._decode_op(layer, **given)
-        return self._run(self.layers.decode(layer, self.batch, **given))
+        return self._run_part("decode", layer, given)
 
     def chunks(self, layer: int, max_bytes: int | None = None) -> list[Chunk]:
         """As `Layers.chunks`. By default a chunk takes up to a quarter of the workspace."""
@@ -96,7 +95,19 @@ class ModelRunner:
         """As `Layers.prefill`."""
         return self._run(self.layers.prefill(layer, chunk, **given))
 
+    def finish(self, layer: int, /, **given: Any) -> Outputs:
+        """As `Layers.finish`."""
+        return self._run_part("finish", layer, given)
+
     def end(self, *, own_kernels: bool = False) -> None:
         """As `Layers.end`."""
         self._batch = None
         self._run(self.layers.end(own_kernels=own_kernels))
+
+    def _list(self, part: str, layer: int, /, **given: Any) -> OpList:
+        return getattr(self.layers, part)(layer, self.batch, **given)  # type: ignore[no-any-return]
+
+    def _run_part(self, part: str, layer: int, given: dict[str, Any]) -> Outputs:
+        if self._in_process and torch.compiler.is_compiling():
+            return self._traceable[part](layer, **given)
+        return self._run(self._list(part, layer, **given))

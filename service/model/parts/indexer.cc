@@ -1,4 +1,5 @@
 #include <cmath>
+#include <string>
 
 #include "service/model/parts/compressor.h"
 #include "service/model/parts/parts.h"
@@ -80,6 +81,26 @@ void AddIndexer(LayerBuilder& layer, const PoolView& keys) {
   gather.In("requests", "table_rows").In("row_starts", "chunk.key_starts").In("rows", "chunk.keys");
   gather.Out("values_out", "index_keys").Out("scales_out", "index_key_scales");
   layer.AddChunkBytes(kKeyBytes, {"keys"});
+}
+
+void AddSelection(LayerBuilder& layer) {
+  if (layer.Find("index") == nullptr) return;
+  const auto select_in = [&](v1::OpTemplate& list, const std::string& valid) {
+    v1::OpTemplate& variant = AddVariant(list, "scores", "top_k", [&](v1::OpTemplate& edited) {
+      Op<v1::SelectTopK> op(edited);
+      op->set_top_k(layer.layer().top_k());
+      op->set_ratio(layer.config().index_ratio());
+      op.In("scores").In("positions").Optional("starts", "score_starts").In("valid", valid);
+      op.Out("indices_out", "top_k_out");
+      return true;
+    });
+    for (v1::Hole& hole : *variant.mutable_holes()) {
+      if (hole.name() == "top_k") hole.set_name("top_k_out");
+    }
+  };
+  select_in(*layer.layer().mutable_decode(), layer.Main().pool + ".slots");
+  select_in(*layer.layer().mutable_prefill(), "token_valid");
+  layer.AddChunkBytes(sizeof(int32_t) * layer.layer().top_k(), {"tokens"});
 }
 
 }  // namespace attnprep::service

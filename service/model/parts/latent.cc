@@ -28,6 +28,19 @@ Op<v1::RemapIndices> Remap(LayerBuilder& layer, v1::OpTemplate& list, const std:
   return op;
 }
 
+// An FP8 query must be quantized whole, and so is always copied.
+void OfferQueryWithoutCopy(LayerBuilder& layer) {
+  if (layer.config().qk_rope_head_dim() == 0 || layer.spec().engine_norms() ||
+      layer.spec().kv_format() == v1::PAGE_FORMAT_FP8) {
+    return;
+  }
+  AddVariant(*layer.layer().mutable_prepare(), "q_rope_out", "q_nope", [&](v1::OpTemplate& edited) {
+    Op<v1::RotateQuery> op(edited);
+    layer.Rotate(op).In("q_rope").Slots(layer.Main(), "valid").Out("q_out", "q_rope_out");
+    return false;
+  });
+}
+
 }  // namespace
 
 void AddLatent(LayerBuilder& layer) {
@@ -57,6 +70,7 @@ void AddLatent(LayerBuilder& layer) {
 }
 
 void AddLatentReads(LayerBuilder& layer) {
+  OfferQueryWithoutCopy(layer);
   v1::OpTemplate& list = *layer.layer().mutable_prefill();
   layer.CheckChunk(list);
   Op<v1::GatherPacked> gather(list);
@@ -79,6 +93,7 @@ void AddLatentReads(LayerBuilder& layer) {
   // FlashInfer, which reads the plain formats, takes no empty row without a rotary part.
   decode->set_raise_lengths(config.qk_rope_head_dim() == 0 && IsPlain(layer.spec().kv_format()));
   decode.Optional("raise_lengths", "safe_lengths");
+  AddSelection(layer);
 }
 
 }  // namespace attnprep::service

@@ -33,6 +33,8 @@ const PoolView& AddPooledKeys(LayerBuilder& layer);
 const PoolView& AddCompressedKeys(LayerBuilder& layer);
 // The indexer's queries, and the gather of its keys.
 void AddIndexer(LayerBuilder& layer, const PoolView& keys);
+// Lets a layer with an indexer be given its scores in place of their top-k. The reads end with it.
+void AddSelection(LayerBuilder& layer);
 
 }  // namespace attnprep::service
 

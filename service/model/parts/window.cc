@@ -45,6 +45,13 @@ void AddWindow(LayerBuilder& layer) {
   layer.IfFp8(op, "kv_scale");
   layer.AddTokenBytes(kWindowRowBytes * op->padded_heads());
 
+  Op<v1::UnrotateOutput> finish(*layer.layer().mutable_finish());
+  layer.Rotate(finish).In("attention").Slots(window, "valid");
+  for (const char* name : {"group_heads", "scale_group", "packed_scales", "bf16"}) {
+    finish.Optional(name, name);
+  }
+  finish.Out("values_out", "values_out").Out("scales_out", "scales_out");
+
   if (HasHole(layer.model().decode_step(), "window_indices")) return;
   Op<v1::WindowIndices> map(*layer.model().mutable_decode_step());
   map->set_window(layer.config().sliding_window());
@@ -80,6 +87,7 @@ void AddWindowReads(LayerBuilder& layer) {
                       {"tokens"});
   if (selects) {
     op.In("indices", "top_k");
+    AddSelection(layer);
   } else {
     // A token takes all compressed rows, of which there are at most that many.
     op.In("tokens", "chunk.tokens").In("top_k", "chunk.window_offset");
