@@ -209,6 +209,31 @@ Workload Unrotate(const Step& s, bool packed) {
              s.tokens * (64 * (1024 + 512 + (packed ? 4 : 16)) + kAngleBytes));
 }
 
+// Each sequence has a block of five.
+Workload BlockWindow(Inputs& in, int tokens) {
+  std::vector<int64_t> positions;
+  std::vector<int32_t> requests;
+  for (int t = 0; t < tokens; ++t) {
+    positions.push_back(1000 + t);
+    requests.push_back(t / 5);
+  }
+  return One("block_window_indices",
+             {{"positions", in.Int64s(positions)},
+              {"token_to_request", in.Int32s(requests)},
+              {"block_table.table", in.Below(1024, {tokens / 5, 64})},
+              {"view", in.AddGeometry(PAGE_FORMAT_KV584, kPageRows, 1024)},
+              {"window", 128},
+              {"max_block", 16}},
+             int64_t{tokens} * (4 * 192 + 16));
+}
+
+Workload ConcatKeys(const Step& s) {
+  return One("concat_keys",
+             {{"k_nope", s.in.Activation(kBf16, {s.tokens, 128, 128})},
+              {"k_rope", s.in.Activation(kBf16, {s.tokens, 64})}},
+             s.tokens * 2 * (128 * (128 + 192) + 64));
+}
+
 Workload Combine(const Step& s) {
   const int each = s.tokens / s.sequences, gathered = each + 127;
   std::vector<int32_t> starts(s.sequences + 1);
@@ -284,6 +309,7 @@ std::vector<Case> KernelCases() {
       OfStep("pack_query/64x576_fp8", [](S s) { return PackQuery(s, 64, true, true); }),
       OfStep("rms_norm/1536", RmsNorm),
       OfStep("rotate_query/64", RotateQuery),
+      OfStep("concat_keys/128", ConcatKeys),
       OfStep("unrotate_output/fp32_scales", [](S s) { return Unrotate(s, false); }),
       OfStep("unrotate_output/packed_scales", [](S s) { return Unrotate(s, true); }),
       OfStep("index_query/fp8", [](S s) { return IndexQuery(s, PAGE_FORMAT_INDEX_FP8, false); }),
@@ -318,6 +344,7 @@ std::vector<Case> KernelCases() {
                           s.Lookup(kPageRows, 1, {{"positions", s.positions}, {"window", 128}}),
                           s.tokens * (512 + 16));
              }),
+      {"block_window_indices", {5, 160}, BlockWindow},
       OfStep("compressed_indices",
              [](S s) {
                return One(

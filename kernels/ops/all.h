@@ -6,11 +6,13 @@
 #include <vector>
 
 #include "kernels/ops/begin_step/op.h"
+#include "kernels/ops/block_window/op.h"
 #include "kernels/ops/build_rope_table/op.h"
 #include "kernels/ops/check_chunk/op.h"
 #include "kernels/ops/clear_indices/op.h"
 #include "kernels/ops/compress/op.h"
 #include "kernels/ops/compressed_slots/op.h"
+#include "kernels/ops/concat_keys/op.h"
 #include "kernels/ops/drop_padding/op.h"
 #include "kernels/ops/end_step/op.h"
 #include "kernels/ops/gather/op.h"
@@ -32,11 +34,11 @@
 namespace attnprep::kernels {
 
 // Never empty of work: an operation on an empty batch makes no Op.
-using Op =
-    std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
-                 IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap, CompressedSlots,
-                 MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows, BuildRopeTable, DropPadding,
-                 CheckChunk, BeginStep, EndStep, PackPages, SelectTopK, UnrotateOutput>;
+using Op = std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
+                        IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap,
+                        CompressedSlots, MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows,
+                        BuildRopeTable, DropPadding, CheckChunk, BeginStep, EndStep, PackPages,
+                        SelectTopK, UnrotateOutput, BlockWindow, ConcatKeys>;
 
 struct OpList {
   // Groups run in order. The operations of one group may run in any order, or at once.
