@@ -247,6 +247,10 @@ absl::StatusOr<OpList> Layers::Prefill(uint32_t layer, const Chunk& chunk,
   return Fill(layer, &v1::Layer::prefill, chunk.values, given);
 }
 
+absl::StatusOr<OpList> Layers::ConcatKeys(uint32_t layer, const Values& given) const {
+  return Fill(layer, &v1::Layer::concat_keys, {}, given);
+}
+
 absl::StatusOr<OpList> Layers::Finish(uint32_t layer, const Batch& batch,
                                       const Values& given) const {
   return Fill(layer, &v1::Layer::finish, batch.values, given);

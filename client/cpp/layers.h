@@ -59,7 +59,8 @@ class Layers {
   absl::StatusOr<OpList> Begin(const Batch& batch, const Values& given = {}) const;
   // All tokens, before top-k selection.
   absl::StatusOr<OpList> Prepare(uint32_t layer, const Batch& batch, const Values& given) const;
-  // The decode tokens, after it or with it. Empty for a layer that selects nothing.
+  // The decode tokens, after it or with it. Empty for a layer that selects nothing, unless it is
+  // one of DSpark's.
   absl::StatusOr<OpList> Decode(uint32_t layer, const Batch& batch, const Values& given) const;
   // Splits the prefill requests so that the outputs of one chunk take at most `bytes`, unless it
   // has a single request. Layers of one type have the same chunks.
@@ -71,6 +72,8 @@ class Layers {
   // A chunk, after selection or with it.
   absl::StatusOr<OpList> Prefill(uint32_t layer, const Chunk& chunk,
                                  const Values& given = {}) const;
+  // Any of a chunk's gathered rows, after the engine's projection. Empty but for dense MLA.
+  absl::StatusOr<OpList> ConcatKeys(uint32_t layer, const Values& given) const;
   // All tokens, after attention. Empty but for V4.
   absl::StatusOr<OpList> Finish(uint32_t layer, const Batch& batch, const Values& given) const;
   // Ends a managed cache's step. Empty for any other cache. `own_kernels` is as in EndStep.

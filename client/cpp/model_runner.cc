@@ -116,6 +116,10 @@ absl::StatusOr<Outputs> ModelRunner::Prefill(uint32_t layer, const Chunk& chunk,
   return Run(layers_.Prefill(layer, chunk, given));
 }
 
+absl::StatusOr<Outputs> ModelRunner::ConcatKeys(uint32_t layer, const Values& given) {
+  return Run(layers_.ConcatKeys(layer, given));
+}
+
 absl::StatusOr<Outputs> ModelRunner::Finish(uint32_t layer, const Values& given) {
   return Run(layers_.Finish(layer, batch_, given));
 }

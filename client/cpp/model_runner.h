@@ -55,6 +55,7 @@ class ModelRunner {
   absl::StatusOr<std::vector<Chunk>> Chunks(uint32_t layer, uint64_t bytes = 0) const;
   absl::StatusOr<Outputs> PrefillKeys(uint32_t layer, const Chunk& chunk, const Values& given = {});
   absl::StatusOr<Outputs> Prefill(uint32_t layer, const Chunk& chunk, const Values& given = {});
+  absl::StatusOr<Outputs> ConcatKeys(uint32_t layer, const Values& given);
   absl::StatusOr<Outputs> Finish(uint32_t layer, const Values& given);
   absl::Status End(bool own_kernels = false);
 

@@ -32,8 +32,10 @@ absl::StatusOr<v1::ModelConfig> ParseModelConfig(std::string_view json) {
   absl::Status status;
   const Keys file(root, "", status);
   v1::ModelConfig config;
-  config.set_model_type(ReadModelType(file));
   const Keys keys = file.Truthy("text_config") ? file.Object("text_config") : file;
+  if (keys.Has("dsa_config"))
+    keys.Fail("dsa_config", "asks for Kimi K3.1's indexer, which attnprep lacks");
+  config.set_model_type(ReadModelType(file));
   for (const Keys& object : {file, keys}) {
     if (object.Truthy("dspark_block_size") || object.Truthy("dspark_target_layer_ids")) {
       config.set_dspark(true);

@@ -27,11 +27,11 @@ constexpr double kNotFinite = 9e307;
 // Whether it is one of the keys that are read, at any depth.
 bool BearsOnAttention(std::string_view key) {
   constexpr std::string_view kShared =
-      "attention_factor beta_fast beta_slow dspark_block_size dspark_target_layer_ids factor "
-      "index_head_dim index_n_heads index_skip_topk_offset index_source_layer_ids index_topk "
-      "index_topk_freq index_topk_pattern indexer_types is_causal kv_lora_rank kv_source_layer_ids "
-      "layer_types llama_4_scaling max_position_embeddings model_type mscale mscale_all_dim "
-      "n_mtp_layers num_attention_heads num_hidden_layers num_nextn_predict_layers "
+      "attention_factor beta_fast beta_slow dsa_config dspark_block_size dspark_target_layer_ids "
+      "factor index_head_dim index_n_heads index_skip_topk_offset index_source_layer_ids "
+      "index_topk index_topk_freq index_topk_pattern indexer_types is_causal kv_lora_rank "
+      "kv_source_layer_ids layer_types llama_4_scaling max_position_embeddings model_type mscale "
+      "mscale_all_dim n_mtp_layers num_attention_heads num_hidden_layers num_nextn_predict_layers "
       "original_max_position_embeddings partial_rotary_factor per_layer_config qk_nope_head_dim "
       "qk_rope_head_dim rms_norm_eps rope_parameters rope_scaling rope_theta rope_type text_config "
       "truncate type";

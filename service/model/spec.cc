@@ -54,8 +54,8 @@ absl::Status CompleteFormats(const v1::ModelConfig& config, v1::ModelSpec& spec)
   return absl::OkStatus();
 }
 
-// Refuses attention that the layer calls would compute wrongly. The spec has its layers.
-absl::Status CheckCausal(const v1::ModelConfig& config, v1::ModelSpec& spec) {
+// Settles the attention that is not causal, or refuses it. The spec has its layers.
+absl::Status CompleteTwoWay(v1::ModelConfig& config, v1::ModelSpec& spec) {
   const bool drafts =
       config.dspark() && spec.first_layer() + spec.layer_count() > config.num_hidden_layers();
   if (!config.vision() && !drafts) {
@@ -63,14 +63,20 @@ absl::Status CheckCausal(const v1::ModelConfig& config, v1::ModelSpec& spec) {
     return absl::OkStatus();
   }
   if (spec.causal_only()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      config.vision()
-          ? "config_json is a vision checkpoint's, in which an image's tokens see each other both "
-            "ways, but the layer calls are causal; set causal_only to serve text alone"
-          : absl::StrCat("first_layer and layer_count reach DSpark's draft layers, in which a "
-                         "block's tokens see each other both ways, but the layer calls are causal; "
-                         "take only the first ",
-                         config.num_hidden_layers(), " layers"));
+  if (config.vision()) {
+    return absl::InvalidArgumentError(
+        "config_json is a vision checkpoint's, in which an image's tokens see each other both "
+        "ways, but the layer calls are causal; set causal_only to serve text alone");
+  }
+  if (config.sliding_window() == 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("first_layer and layer_count reach DSpark's draft layers, which need a "
+                     "sliding window, but ",
+                     config.model_type(), " has none; take only the first ",
+                     config.num_hidden_layers(), " layers"));
+  }
+  config.set_block_window(true);
+  return absl::OkStatus();
 }
 
 // Users add YaRN to go past max_position_embeddings, and often leave that key as it was.
@@ -122,7 +128,7 @@ absl::StatusOr<v1::Model> CompleteSpec(const v1::ModelSpec& given) {
   const uint32_t end = first < config.num_hidden_layers() ? config.num_hidden_layers() : layers;
   spec.set_layer_count(complete("layer_count", spec.layer_count(), end - first, 1, layers - first));
 
-  status.Update(CheckCausal(config, spec));
+  status.Update(CompleteTwoWay(*model.mutable_config(), spec));
 
   spec.set_max_context(complete("max_context", spec.max_context(), config.max_position_embeddings(),
                                 1, LongestContext(config)));

@@ -174,8 +174,8 @@ TEST(ConfigTest, ReadsEachNameOfSparseAttention) {
 TEST(ConfigTest, AV3WithAnIndexerIsAV32) {
   const std::string file = Edited(kSavedGlm, "glm_moe_dsa", "deepseek_v3");
   EXPECT_EQ(Must(ParseModelConfig(file)).index_rotation(), v1::ROTATION_FIRST_SPLIT);
-  EXPECT_FAILS(ParseModelConfig(Edited(file.c_str(), "index_topk", "other")), kInvalidArgument,
-               R"("model_type" is "deepseek_v3")");
+  const v1::ModelConfig dense = Must(ParseModelConfig(Edited(file.c_str(), "index_topk", "other")));
+  EXPECT_EQ(Count(dense, v1::LAYER_TYPE_DENSE), 3);
 }
 
 TEST(ConfigTest, NamesWhatIsWrong) {
@@ -198,6 +198,9 @@ TEST(ConfigTest, NamesWhatIsWrong) {
       {With(kSavedV4, R"("kv_source_layer_ids": [2])"), "kv_source_layer_ids"},
       {Edited(kSavedGlmNext, R"("index_kpool": 4)", R"("index_kpool": 16)"),
        R"("text_config.index_kpool" is 16, but attnprep needs 4)"},
+      {Edited(kSavedGlm, "glm_moe_dsa", "kimi_k2"), R"("index_topk" is 2048)"},
+      {R"({"model_type": "kimi_k3", "text_config": {"dsa_config": {"index_topk": 2048}}})",
+       "Kimi K3.1's indexer"},
       {std::string(kPublishedV4).substr(0, 100), "not JSON"},
       {std::string("\xFF\xFE{\0", 4), "UTF-8"},
       {std::string(100000, '[') + std::string(100000, ']'), "has over 20000 values"},

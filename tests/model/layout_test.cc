@@ -95,7 +95,7 @@ TEST(LayoutTest, LongerContextsGetMoreOfTheBudget) {
 
 TEST(LayoutTest, TheDefaultsCoverEachPresetsLongestContext) {
   for (const std::string preset : {"deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5",
-                                   "glm-5.2", "glm-5.3-flash"}) {
+                                   "glm-5.2", "glm-5.3-flash", "deepseek-v3", "kimi-k2"}) {
     const v1::Model model = Must(LayOut("preset: '" + preset + "' max_sequences: 1")).model;
     EXPECT_GT((model.pools(0).pages() - 1) * model.pools(0).page_tokens(),
               model.config().max_position_embeddings())
@@ -192,6 +192,7 @@ TEST(LayoutTest, NamesWhatIsWrong) {
       {"config_json: '{}'", "config_json \"model_type\" is missing"},
       {"preset: 'glm-5' tensor_parallel_size: 3", "does not divide the model's 64 heads"},
       {"preset: 'glm-5' kv_format: PAGE_FORMAT_KV584", "takes PAGE_FORMAT_KV656"},
+      {"preset: 'kimi-k2' kv_format: PAGE_FORMAT_KV656", "takes PAGE_FORMAT_BF16"},
       {"preset: 'glm-5' first_layer: 70 layer_count: 10",
        "layer_count is 10, but must be from 1 to 9"},
       {"preset: 'glm-5' max_draft_tokens: 17", "max_draft_tokens is 17"},

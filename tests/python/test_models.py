@@ -54,17 +54,11 @@ def test_a_config_may_be_larger_than_a_message(client: attnprep.Client) -> None:
 
 
 @only_cpu
-def test_two_way_attention_is_refused_by_name(client: attnprep.Client) -> None:
-    dspark = {**V4, "num_nextn_predict_layers": 1, "dspark_block_size": 5}
-    assert len(client.create_cache("backbone", config=dspark, **SMALL).info.model.layers) == 3
-    cases = {
-        "DSpark": {"config": dspark, "first_layer": 5},
-        "vision": {"config": {**V4, "vision_n_layers": 32}},
-    }
-    for name, spec in cases.items():
-        with pytest.raises(attnprep.InvalidArgumentError, match=name):
-            client.create_cache(name, **spec, **SMALL)
-        assert client.create_cache(name, causal_only=True, **spec, **SMALL).created
+def test_two_way_image_spans_are_refused_by_name(client: attnprep.Client) -> None:
+    config = {**V4, "vision_n_layers": 32}
+    with pytest.raises(attnprep.InvalidArgumentError, match="vision"):
+        client.create_cache("vision", config=config, **SMALL)
+    assert client.create_cache("vision", config=config, causal_only=True, **SMALL).created
 
 
 def test_the_default_workspace_covers_a_cache_or_refuses_it() -> None:

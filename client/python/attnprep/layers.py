@@ -198,6 +198,10 @@ class Layers:
         """A chunk, from `top_k` or `scores`: gathers its KV, and gives indices into that."""
         return self._fill(layer, "prefill", chunk._scope, given)
 
+    def concat_keys(self, layer: int, /, **given: Any) -> OpList:
+        """Any of a chunk's gathered rows, after the engine's projection: dense MLA's full keys."""
+        return self._fill(layer, "concat_keys", Scope({}), given)
+
     def finish(self, layer: int, batch: Batch, /, **given: Any) -> OpList:
         """All tokens, after attention: makes the input of V4's output projection."""
         return self._fill(layer, "finish", batch._all, given)

@@ -95,6 +95,10 @@ class ModelRunner:
         """As `Layers.prefill`."""
         return self._run(self.layers.prefill(layer, chunk, **given))
 
+    def concat_keys(self, layer: int, /, **given: Any) -> Outputs:
+        """As `Layers.concat_keys`."""
+        return self._run(self.layers.concat_keys(layer, **given))
+
     def finish(self, layer: int, /, **given: Any) -> Outputs:
         """As `Layers.finish`."""
         return self._run_part("finish", layer, given)

@@ -1,4 +1,4 @@
-"""The three families with their real head sizes and every layer type, but seeded random weights."""
+"""The families with their real head sizes and every layer type, but seeded random weights."""
 
 from typing import Any
 
@@ -43,7 +43,10 @@ def _settings(family: str, tiny: bool) -> dict[str, Any]:
         "n_group": 1,
         "topk_group": 1,
     }
-    if family == "deepseek_v32":
+    if family == "deepseek_v3":
+        del shared["index_topk"], shared["index_n_heads"]
+        shared["max_position_embeddings"] = 163840
+    if family in ("deepseek_v32", "deepseek_v3"):
         stretch = {"factor": 40.0, "original_max_position_embeddings": 4096}
         gain = {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}
         return shared | {"num_hidden_layers": 2, "rope_parameters": yarn | stretch | gain}

@@ -89,6 +89,8 @@ void AddLayer(LayerBuilder& layer) {
   }
   if (layer.type() == v1::LAYER_TYPE_RATIO4) AddIndexer(layer, AddCompressedKeys(layer));
   AddWindowReads(layer);
+  const bool drafts = layer.layer().index() >= layer.config().num_hidden_layers();
+  if (drafts && layer.config().block_window()) AddDraftBlocks(layer);
 }
 
 const bool kRegistered = RegisterFamily({

@@ -28,12 +28,11 @@ Op<v1::RemapIndices> Remap(LayerBuilder& layer, v1::OpTemplate& list, const std:
   return op;
 }
 
-// An FP8 query must be quantized whole, and so is always copied.
+// An FP8 query must be quantized whole, and so is always copied. Dense prefill has no such query.
 void OfferQueryWithoutCopy(LayerBuilder& layer) {
-  if (layer.config().qk_rope_head_dim() == 0 || layer.spec().engine_norms() ||
-      layer.spec().kv_format() == v1::PAGE_FORMAT_FP8) {
-    return;
-  }
+  const bool quantized =
+      layer.spec().kv_format() == v1::PAGE_FORMAT_FP8 && layer.type() != v1::LAYER_TYPE_DENSE;
+  if (layer.config().qk_rope_head_dim() == 0 || layer.spec().engine_norms() || quantized) return;
   AddVariant(*layer.layer().mutable_prepare(), "q_rope_out", "q_nope", [&](v1::OpTemplate& edited) {
     Op<v1::RotateQuery> op(edited);
     layer.Rotate(op).In("q_rope").Slots(layer.Main(), "valid").Out("q_out", "q_rope_out");
@@ -94,6 +93,14 @@ void AddLatentReads(LayerBuilder& layer) {
   decode->set_raise_lengths(config.qk_rope_head_dim() == 0 && IsPlain(layer.spec().kv_format()));
   decode.Optional("raise_lengths", "safe_lengths");
   AddSelection(layer);
+}
+
+void AddFullKeys(LayerBuilder& layer) {
+  Op<v1::ConcatKeys> op(*layer.layer().mutable_concat_keys());
+  op.In("k_nope").In("k_rope").Out("k_out", "keys");
+  // A long context is expanded a part at a time, so there is room for the chunk's own tokens.
+  const uint64_t width = layer.config().qk_nope_head_dim() + layer.config().qk_rope_head_dim();
+  layer.AddChunkBytes(sizeof(uint16_t) * width * layer.model().heads(), {"tokens"});
 }
 
 }  // namespace attnprep::service

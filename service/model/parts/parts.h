@@ -17,12 +17,17 @@ void AddWindow(LayerBuilder& layer);
 // Indices and gathers for attention over the window and any compressed rows: with an indexer those
 // that it selects, and otherwise all.
 void AddWindowReads(LayerBuilder& layer);
+// Makes a window layer one of DSpark's: it also stores rows that have no query, and its decode
+// tokens are blocks that see each other. The config has block_window.
+void AddDraftBlocks(LayerBuilder& layer);
 
 // Every token's latent, in the view "kv", and the queries.
 void AddLatent(LayerBuilder& layer);
 // Gathers for attention over the latents. If the config has an index_topk, also the indices of what
 // this or an earlier layer selected.
 void AddLatentReads(LayerBuilder& layer);
+// The keys of a prefill that expands the gathered latents to whole heads.
+void AddFullKeys(LayerBuilder& layer);
 
 // A row for each `ratio` tokens, which is 4 or 128, in the view "compressed".
 void AddCompressedKv(LayerBuilder& layer, uint32_t ratio);

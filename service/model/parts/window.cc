@@ -2,11 +2,22 @@
 
 #include "base/round.h"
 #include "service/model/parts/parts.h"
+#include "service/model/spec.h"
 
 namespace attnprep::service {
 namespace {
 
 constexpr uint64_t kWindowRowBytes = 512 * sizeof(uint16_t);  // Gathered, or as a query's head.
+
+// All but the rows themselves.
+Op<v1::QNormRopeKvInsert> InsertWindowRows(LayerBuilder& layer, v1::OpTemplate& list) {
+  Op<v1::QNormRopeKvInsert> op(list);
+  op->set_eps(layer.config().rms_norm_eps());
+  layer.Rotate(op).View(layer.Main()).Slots(layer.Main());
+  if (!layer.spec().engine_norms()) op.In("kv_norm_weight", LayerName(layer.layer(), "kv_norm"));
+  layer.IfFp8(op, "kv_scale");
+  return op;
+}
 
 void MapSelectedRows(LayerBuilder& layer, const PoolView& rows) {
   layer.layer().set_top_k(layer.config().index_topk());
@@ -31,18 +42,16 @@ void MapAllRows(LayerBuilder& layer, const PoolView& rows) {
 }  // namespace
 
 void AddWindow(LayerBuilder& layer) {
-  const uint32_t history = layer.config().sliding_window() - 1;
+  // A token counts towards its own window, but a block does not.
+  const uint32_t history = layer.config().sliding_window() - !layer.config().block_window();
   const PoolView& window = layer.AddView(
       "window", layer.spec().kv_format(), 0, 1,
       {.name = "window", .page_tokens = 64, .group = 1, .overlap = history, .history = history});
-  Op<v1::QNormRopeKvInsert> op(*layer.layer().mutable_prepare());
-  op->set_eps(layer.config().rms_norm_eps());
+  if (!layer.spec().engine_norms()) layer.AddWeight("kv_norm", {512});
+  Op op = InsertWindowRows(layer, *layer.layer().mutable_prepare());
   op->set_padded_heads(layer.spec().padded_heads());
-  layer.Rotate(op).In("q").In("kv").View(window).Slots(window);
-  op.Out("q_out", "q_out");
-  if (!layer.spec().engine_norms()) op.In("kv_norm_weight", layer.AddWeight("kv_norm", {512}));
+  op.In("q").In("kv").Out("q_out", "q_out");
   layer.IfFp8(op, "q_scale_inv");
-  layer.IfFp8(op, "kv_scale");
   layer.AddTokenBytes(kWindowRowBytes * op->padded_heads());
 
   Op<v1::UnrotateOutput> finish(*layer.layer().mutable_finish());
@@ -57,6 +66,18 @@ void AddWindow(LayerBuilder& layer) {
   map->set_window(layer.config().sliding_window());
   layer.IndexMap(map, window).In("positions");
   map.Out("slots_out", "window_indices").Out("lengths_out", "window_lengths");
+}
+
+void AddDraftBlocks(LayerBuilder& layer) {
+  AddVariant(*layer.layer().mutable_prepare(), "context_kv", "kv", [&](v1::OpTemplate& edited) {
+    InsertWindowRows(layer, edited).In("kv", "context_kv");
+    return false;
+  });
+  Op<v1::BlockWindowIndices> map(*layer.layer().mutable_decode());
+  map->set_window(layer.config().sliding_window());
+  map->set_max_block(kMaxDraftTokens);
+  layer.IndexMap(map, layer.Main()).In("positions").Optional("max_block", "max_block");
+  map.Out("slots_out", "indices").Out("lengths_out", "lengths");
 }
 
 void AddWindowReads(LayerBuilder& layer) {

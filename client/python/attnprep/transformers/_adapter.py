@@ -194,9 +194,7 @@ class Adapter(Closing):
         tokens = kwargs["inputs_embeds"] if tokens is None else tokens
         real = _real_tokens(past, tokens, kwargs)
         counts = real.sum(1).tolist()
-        # The model builds no mask when it is given one for each type of layer, or of mask.
-        masks = dict.fromkeys(self._base.config.layer_types)
-        kwargs["attention_mask"] = collections.defaultdict(lambda: None, masks)
+        kwargs["attention_mask"] = self._no_mask()
         step = self.sequences.append({i: n for i, n in zip(past.ids, counts, strict=True) if n})
         try:
             rows = [row for row, count in enumerate(counts) if count]
@@ -218,6 +216,13 @@ class Adapter(Closing):
             self._step = None
         past.advance(counts, real.shape[1])
         return output
+
+    def _no_mask(self) -> Any:
+        """What a model takes for a finished mask, so that it builds none."""
+        if self._base.config.model_type == "deepseek_v3":
+            return torch.empty(0, 0, 0, 0)
+        # The sparse models take one for each type of layer, or of mask.
+        return collections.defaultdict(lambda: None, dict.fromkeys(self._base.config.layer_types))
 
     def _record(self, past: ServiceCache, row: int, start: int, tokens: torch.Tensor) -> None:
         if start != past.lengths[row]:

@@ -82,7 +82,7 @@ class DeepseekV4(Attention):
         return output
 
 
-class DeepseekV32(Attention):
+class DeepseekV3(Attention):
     def _up(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The up-projections of keys and values, each [H, width, 512]."""
         module = self.module
@@ -93,35 +93,64 @@ class DeepseekV32(Attention):
         return {"kv_norm_eps": self.module.kv_a_layernorm.variance_epsilon}
 
     def weights(self) -> Tensors:
-        weights = {"kv_norm": self.module.kv_a_layernorm.weight}
+        return {"kv_norm": self.module.kv_a_layernorm.weight}
+
+    def queries(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns [T, H, width], with the rotary part last and not yet rotated."""
+        module = self.module
+        q: torch.Tensor = (
+            module.q_proj(x) if module.q_lora_rank is None else module.q_b_proj(self._low_rank(x))
+        )
+        return q.view(len(x), module.num_heads, -1)
+
+    def _low_rank(self, x: torch.Tensor) -> Any:
+        return self.module.q_a_layernorm(self.module.q_a_proj(x))
+
+    def latents(self, x: torch.Tensor) -> Tensors:
+        """The inputs of `prepare` that are stored."""
+        kv = self.module.kv_a_proj_with_mqa(x).bfloat16()
+        return {"latent": kv[:, :512], "k_rope": kv[:, 512:]}
+
+    def expand(self, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the heads' own keys and their values, each [rows, H, width]."""
+        module = self.module
+        both = module.kv_b_proj(latent.to(module.kv_b_proj.weight.dtype))
+        both = both.view(len(latent), module.num_heads, -1)
+        return both[..., : module.qk_nope_head_dim], both[..., module.qk_nope_head_dim :]
+
+    def project(self, x: torch.Tensor) -> Tensors:
+        q = self.queries(x)
+        absorbed = q[..., :-64].transpose(0, 1) @ self._up()[0]
+        return self.latents(x) | {
+            "q_nope": absorbed.bfloat16().transpose(0, 1),
+            "q_rope": q.bfloat16()[..., -64:],
+        }
+
+    def finish(self, attended: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
+        up = self._up()[1]
+        return self.merge(torch.einsum("thl,hvl->thv", attended.to(up.dtype), up))
+
+    def merge(self, heads: torch.Tensor) -> torch.Tensor:
+        """Makes hidden states from attention over expanded values."""
+        output: torch.Tensor = self.module.o_proj(heads.flatten(1))
+        return output
+
+
+class DeepseekV32(DeepseekV3):
+    def weights(self) -> Tensors:
+        weights = super().weights()
         if (indexer := self.module.indexer) is not None:
             weights.update(index_norm=indexer.k_norm.weight, index_norm_bias=indexer.k_norm.bias)
         return weights
 
     def project(self, x: torch.Tensor) -> Tensors:
-        module = self.module
-        low_rank = module.q_a_layernorm(module.q_a_proj(x))
-        q = module.q_b_proj(low_rank).view(len(x), module.num_heads, -1)
-        kv = module.kv_a_proj_with_mqa(x).bfloat16()
-        absorbed = q[..., : module.qk_nope_head_dim].transpose(0, 1) @ self._up()[0]
-        inputs = {
-            "latent": kv[:, :512],
-            "k_rope": kv[:, 512:],
-            "q_nope": absorbed.bfloat16().transpose(0, 1),
-            "q_rope": q.bfloat16()[..., module.qk_nope_head_dim :],
-        }
-        if (indexer := module.indexer) is not None:
+        inputs = super().project(x)
+        if (indexer := self.module.indexer) is not None:
             weights = indexer.weights_proj
             inputs["index_k"] = indexer.wk(x).bfloat16()
-            inputs["index_q"] = indexer.wq_b(low_rank).view(len(x), -1, 128).bfloat16()
+            inputs["index_q"] = indexer.wq_b(self._low_rank(x)).view(len(x), -1, 128).bfloat16()
             inputs["index_weights"] = weights(x.to(weights.weight.dtype)).float()
         return inputs
-
-    def finish(self, attended: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
-        up = self._up()[1]
-        values = torch.einsum("thl,hvl->thv", attended.to(up.dtype), up)
-        output: torch.Tensor = self.module.o_proj(values.flatten(1))
-        return output
 
 
 class GlmMoeDsa(DeepseekV32):
@@ -132,6 +161,7 @@ class GlmMoeDsa(DeepseekV32):
 
 FAMILIES: dict[str, type[Attention]] = {
     "deepseek_v4": DeepseekV4,
+    "deepseek_v3": DeepseekV3,
     "deepseek_v32": DeepseekV32,
     "glm_moe_dsa": GlmMoeDsa,
 }

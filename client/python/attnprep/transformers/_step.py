@@ -1,12 +1,14 @@
 """One step of an engine whose selection and attention are those of `attnprep.reference`."""
 
+import typing
+
 import torch
 
 from attnprep import reference
 from attnprep.layers import Batch
 from attnprep.ops import Outputs
 from attnprep.runner import ModelRunner
-from attnprep.transformers._families import Attention
+from attnprep.transformers._families import Attention, DeepseekV3
 from attnprep.v1 import model_pb2
 
 
@@ -27,6 +29,8 @@ class Step:
     def layer(self, index: int, attention: Attention, x: torch.Tensor) -> torch.Tensor:
         """Returns a layer's attention output for hidden states [T, hidden]."""
         layer = self._runner.layers[index]
+        if layer.concat_keys.ops and not self._batch.decode_requests:
+            return self._prefill_expanded(index, typing.cast(DeepseekV3, attention), x)
         inputs = {name: self._share(tensor) for name, tensor in attention.project(x).items()}
         queries = self._runner.prepare(index, **inputs, **attention.numbers())
         if "index_q_out" in queries:
@@ -74,10 +78,49 @@ class Step:
             slots["compressed" if slots else "kv"] = selected
         elif layer.type == model_pb2.LAYER_TYPE_RATIO128:
             slots["compressed"] = self._shared["ratio128_indices"]
+        elif layer.type == model_pb2.LAYER_TYPE_DENSE:
+            slots["kv"] = self._every_slot()
         pages = self._runner.layers.pages
         kv = [reference.read_rows(pages(layer.index, role), at) for role, at in slots.items()]
         visible = torch.cat(list(slots.values()), 1) >= 0
         return reference.attend(q, torch.cat(kv, 1), visible, self._scale, sinks)
+
+    def _every_slot(self) -> torch.Tensor:
+        """What a dense kernel reads through the block table, as [T, rows] padded with -1."""
+        table, page = self._batch.values["context.table"].table, self._model.pools[0].page_tokens
+        rows = torch.arange(max(self._batch.starts) + 1, device=table.device)
+        pages = table[self._batch.values["token_to_request"].long()][:, rows // page]
+        slots: torch.Tensor = pages * page + rows % page
+        return slots.masked_fill(rows > self._positions[:, None], -1)
+
+    def _prefill_expanded(self, index: int, attention: DeepseekV3, x: torch.Tensor) -> torch.Tensor:
+        """Dense MLA's prefill: ordinary attention, over keys and values of whole heads."""
+        q = self._share(attention.queries(x).bfloat16())
+        inputs = {name: self._share(tensor) for name, tensor in attention.latents(x).items()}
+        inputs["q_rope"] = inputs["q_rope_out"] = q[..., -64:]
+        self._runner.prepare(index, **inputs, **attention.numbers())
+        queries, parts = q.split(self._batch.tokens), []
+        for chunk in self._runner.chunks(index):
+            gathered = self._runner.prefill(index, chunk)["gathered_kv"]
+            lengths = [self._batch.starts[b] + self._batch.tokens[b] for b in chunk.requests]
+            for b, rows in zip(chunk.requests, gathered.split(lengths), strict=True):
+                own, values = attention.expand(rows[:, :512])
+                keys = self._full_keys(index, self._share(own.bfloat16()), rows[:, 512:])
+                logits = torch.einsum("thd,rhd->htr", queries[b].float(), keys) * self._scale
+                later = torch.ones_like(logits[0], dtype=torch.bool).triu(self._batch.starts[b] + 1)
+                weights = logits.masked_fill(later, -torch.inf).softmax(-1)
+                parts.append(torch.einsum("htr,rhv->thv", weights.to(values.dtype), values))
+        return attention.merge(torch.cat(parts))
+
+    def _full_keys(self, index: int, own: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+        """Returns fp32. The workspace has room for a step's worth of keys at a time."""
+        most = self._model.spec.max_step_tokens
+        return torch.cat(
+            [
+                self._runner.concat_keys(index, k_nope=k_nope, k_rope=k_rope)["keys"].float()
+                for k_nope, k_rope in zip(own.split(most), shared.split(most), strict=True)
+            ]
+        )
 
     def _prefill(
         self, layer: model_pb2.Layer, q: torch.Tensor, sinks: torch.Tensor | None
