@@ -15,6 +15,7 @@
 #include "client/cpp/sequences.h"
 #include "runtime/ops/view.h"
 #include "runtime/shared_memory.h"
+#include "service/model/budget.h"
 #include "service/model/model.h"
 #include "service/sequences/sequence_table.h"
 
@@ -61,13 +62,15 @@ absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report)
     append.set_step(table.last_step() + 1);
     commit.set_step(append.step());
     ABSL_RETURN_IF_ERROR(table.Append(append).status());
-    return table.Commit(commit, /*aborted=*/false, response);
+    return table.Commit(commit, response);
   };
 
   v1::AppendRequest decode;
   v1::CommitRequest accept;
   for (uint32_t i = 0; i < kManySequences; ++i) {
-    ABSL_ASSIGN_OR_RETURN(const uint64_t id, table.Create(absl::StrCat(i)));
+    v1::CreateSequenceRequest create;
+    create.set_key(absl::StrCat(i));
+    ABSL_ASSIGN_OR_RETURN(const uint64_t id, table.Create(create));
     v1::AppendRequest prefill;
     v1::CommitRequest whole;
     prefill.add_sequences(id);
@@ -89,6 +92,45 @@ absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report)
   report.Add(
       absl::StrCat("bookkeeping, ", kManySequences, " x ", tokens, " tokens after ", context),
       Spread(times));
+  return absl::OkStatus();
+}
+
+// CreateSequence on the table alone, for prompts that it has all of. They take turns, so that each
+// is as cold in the processor's caches as a chat's next turn finds it.
+absl::Status BenchLookup(const std::string& preset, uint32_t tokens, Report& report) {
+  constexpr uint32_t kPrompts = 64;
+  v1::ModelSpec spec;
+  spec.set_preset(preset);
+  spec.set_managed(true);
+  spec.set_max_sequences(kPrompts);
+  spec.set_expected_context(tokens + kStepTokens);
+  ABSL_ASSIGN_OR_RETURN(const service::ModelLayout layout, service::LayOutModel(spec));
+  service::SequenceTable table(layout.model, 0);
+  v1::CreateSequenceRequest create;
+  create.set_key("chat");
+  std::vector<double> times;
+  for (uint32_t round = 0; round < kRounds * kPrompts; ++round) {
+    create.clear_token_ids();
+    for (uint32_t i = 0; i <= tokens; ++i) create.add_token_ids(i + round % kPrompts);
+    const Stopwatch stopwatch;
+    ABSL_ASSIGN_OR_RETURN(const uint64_t id, table.Create(create));
+    const double microseconds = stopwatch.Microseconds();
+    if (table.Describe(id).length() == tokens) times.push_back(microseconds);
+    while (table.Describe(id).length() < tokens) {
+      v1::AppendRequest append;
+      append.set_step(table.last_step() + 1);
+      append.add_sequences(id);
+      append.add_tokens(std::min(kStepTokens, tokens - table.Describe(id).length()));
+      ABSL_RETURN_IF_ERROR(table.Append(append).status());
+      v1::CommitRequest commit;
+      v1::CommitResponse response;
+      commit.set_step(append.step());
+      ABSL_RETURN_IF_ERROR(table.Commit(commit, response));
+    }
+    table.Release(id);
+  }
+  if (times.empty()) return absl::InternalError("no prompt was found");
+  report.Add(absl::StrCat("lookup of ", tokens, " tokens, ", preset), Spread(times));
   return absl::OkStatus();
 }
 
@@ -217,16 +259,23 @@ class Scheduler {
   bool created_ = false;
 };
 
-// What the pages' padding, page 0 and the block tables add to the bytes of rows that can be used.
+// What the pages' padding, page 0 and the block tables add to the rows of a cache full of context.
 absl::Status ReportOverhead(v1::ModelSpec spec, const std::string& preset, Report& report) {
   spec.set_preset(preset);
   ABSL_ASSIGN_OR_RETURN(const service::ModelLayout layout, service::LayOutModel(spec));
+  const v1::Pool& context = layout.model.pools(0);
+  const uint64_t page = std::max(context.page_bytes(), service::PageExtent(context));
+  const uint64_t pages =
+      layout.model.shared_bytes() > 0 ? layout.model.shared_bytes() / page : context.pages();
   double rows = 0;
-  auto total = static_cast<double>(layout.cache.weights().rbegin()->shape(0));
-  for (const v1::View& view : layout.cache.views()) {
-    rows += static_cast<double>((view.pages() - 1) * runtime::PagePayload(view));
-    total += static_cast<double>(view.pages() * view.page_stride());
+  auto view = layout.cache.views().begin();
+  for (const v1::Layer& layer : layout.model.layers()) {
+    for (const v1::LayerView& entry : layer.views()) {
+      const uint64_t payload = runtime::PagePayload(*view++);
+      if (entry.pool() == context.name()) rows += static_cast<double>((pages - 1) * payload);
+    }
   }
+  const auto total = static_cast<double>(layout.cache.weights().rbegin()->shape(0) + pages * page);
   report.Add(absl::StrCat("page overhead, ", preset), {{"percent", 100 * (total / rows - 1)}});
   return absl::OkStatus();
 }
@@ -238,6 +287,9 @@ absl::Status BenchSequences(Client& client, Report& report) {
     ABSL_RETURN_IF_ERROR(BenchBookkeeping(context, 1, report));
   }
   ABSL_RETURN_IF_ERROR(BenchBookkeeping(100'000, 4, report));
+  for (const char* preset : {"deepseek-v4-flash", "deepseek-v3.2"}) {
+    ABSL_RETURN_IF_ERROR(BenchLookup(preset, 100'000, report));
+  }
 
   v1::ModelSpec spec = Flash();
   spec.set_budget_bytes(40'000'000'000);

@@ -256,9 +256,10 @@ absl::StatusOr<OpList> Layers::Finish(uint32_t layer, const Batch& batch,
   return Fill(layer, &v1::Layer::finish, batch.values, given);
 }
 
-absl::StatusOr<OpList> Layers::End(bool own_kernels) const {
+absl::StatusOr<OpList> Layers::End(bool own_kernels, const v1::Tensor* accepted) const {
   OpList list;
-  const Values given = {{"own_kernels", uint32_t{own_kernels}}};
+  Values given = {{"own_kernels", uint32_t{own_kernels}}};
+  if (accepted != nullptr) given["accepted"] = *accepted;
   ABSL_RETURN_IF_ERROR(list.Add(model().end_step(), cache_, {&given}));
   return list;
 }

@@ -76,8 +76,8 @@ class Layers {
   absl::StatusOr<OpList> ConcatKeys(uint32_t layer, const Values& given) const;
   // All tokens, after attention. Empty but for V4.
   absl::StatusOr<OpList> Finish(uint32_t layer, const Batch& batch, const Values& given) const;
-  // Ends a managed cache's step. Empty for any other cache. `own_kernels` is as in EndStep.
-  absl::StatusOr<OpList> End(bool own_kernels = false) const;
+  // Ends a managed cache's step. Empty for any other cache. The arguments are as in EndStep.
+  absl::StatusOr<OpList> End(bool own_kernels = false, const v1::Tensor* accepted = nullptr) const;
 
  private:
   explicit Layers(v1::Cache cache) : cache_(std::move(cache)) {}

@@ -124,10 +124,10 @@ absl::StatusOr<Outputs> ModelRunner::Finish(uint32_t layer, const Values& given)
   return Run(layers_.Finish(layer, batch_, given));
 }
 
-absl::Status ModelRunner::End(bool own_kernels) {
+absl::Status ModelRunner::End(bool own_kernels, const v1::Tensor* accepted) {
   batch_ = {};
   shared_ = {};
-  return Run(layers_.End(own_kernels)).status();
+  return Run(layers_.End(own_kernels, accepted)).status();
 }
 
 }  // namespace attnprep

@@ -57,7 +57,7 @@ class ModelRunner {
   absl::StatusOr<Outputs> Prefill(uint32_t layer, const Chunk& chunk, const Values& given = {});
   absl::StatusOr<Outputs> ConcatKeys(uint32_t layer, const Values& given);
   absl::StatusOr<Outputs> Finish(uint32_t layer, const Values& given);
-  absl::Status End(bool own_kernels = false);
+  absl::Status End(bool own_kernels = false, const v1::Tensor* accepted = nullptr);
 
  private:
   ModelRunner(std::shared_ptr<Client> client, Cache cache, Layers layers, CUstream_st* stream)

@@ -16,6 +16,18 @@ namespace {
 
 constexpr size_t kPieceBytes = 512 << 10;  // Below any limit that the service puts on messages.
 
+constexpr char kMissingPages[] = "attnprep-missing-pages-bin";
+
+absl::Status WithTrailers(const grpc::Status& given, const grpc::ClientContext& context) {
+  absl::Status status = FromGrpc(given);
+  if (!absl::IsResourceExhausted(status)) return status;
+  for (const auto& [key, value] : context.GetServerTrailingMetadata()) {
+    if (key == kMissingPages)
+      status.SetPayload(kMissingPages, absl::Cord(std::string_view(value.data(), value.size())));
+  }
+  return status;
+}
+
 template <typename Response>
 absl::StatusOr<v1::Sequence> SequenceOf(absl::StatusOr<Response> response) {
   ABSL_RETURN_IF_ERROR(response.status());
@@ -40,14 +52,22 @@ absl::StatusOr<Response> Sequences::Call(grpc::Status (Stub::*method)(grpc::Clie
   RequestId::AddTo(context);
   context.set_deadline(absl::ToChronoTime(absl::Now() + rpc_timeout_));
   Response response;
-  ABSL_RETURN_IF_ERROR(FromGrpc(((*stub_).*method)(&context, request, &response)));
+  ABSL_RETURN_IF_ERROR(WithTrailers(((*stub_).*method)(&context, request, &response), context));
   return response;
 }
 // NOLINTEND(performance-unnecessary-value-param)
 
-absl::StatusOr<v1::Sequence> Sequences::Create(std::string_view key) const {
+absl::StatusOr<v1::Sequence> Sequences::Create(std::string_view key,
+                                               absl::Span<const uint32_t> prompt,
+                                               std::string_view salt) const {
   v1::CreateSequenceRequest request;
   request.set_key(key);
+  request.mutable_token_ids()->Assign(prompt.begin(), prompt.end());
+  request.set_salt(salt);
+  return Create(std::move(request));
+}
+
+absl::StatusOr<v1::Sequence> Sequences::Create(v1::CreateSequenceRequest request) const {
   return SequenceOf(Call(&Stub::CreateSequence, std::move(request)));
 }
 
@@ -152,8 +172,10 @@ absl::Status Sequences::Cancel(const v1::Step& step) {
 
 absl::StatusOr<v1::CommitResponse> Sequences::Commit(uint64_t step,
                                                      absl::Span<const uint32_t> accepted,
-                                                     uint32_t timeout_ms) const {
+                                                     uint32_t timeout_ms,
+                                                     absl::Span<const uint32_t> token_ids) const {
   v1::CommitRequest request;
+  request.mutable_token_ids()->Assign(token_ids.begin(), token_ids.end());
   request.set_step(step);
   request.mutable_accepted()->Assign(accepted.begin(), accepted.end());
   request.set_timeout_ms(timeout_ms);
@@ -166,8 +188,9 @@ absl::StatusOr<v1::RecoverResponse> Sequences::Recover() {
   return response;
 }
 
-v1::ExportSource Sequences::Source(uint64_t sequence) {
+v1::ExportSource Sequences::Source(uint64_t sequence, bool own_pages) {
   v1::ExportSource source;
+  source.set_own_pages(own_pages);
   source.set_sequence(sequence);
   return source;
 }
@@ -203,7 +226,7 @@ absl::StatusOr<v1::ImportResponse> Sequences::Import(v1::ImportTarget target,
     open = writer->Write(request);
   }
   writer->WritesDone();
-  ABSL_RETURN_IF_ERROR(FromGrpc(writer->Finish()));
+  ABSL_RETURN_IF_ERROR(WithTrailers(writer->Finish(), context));
   return response;
 }
 
@@ -235,6 +258,20 @@ absl::StatusOr<v1::ImportFromResponse> Sequences::ImportFrom(v1::ImportTarget ta
   request.set_connection(client.connection());
   *request.mutable_source() = source;
   return Call(&Stub::ImportFrom, std::move(request));
+}
+
+absl::Status Sequences::Offload(uint64_t sequence) const {
+  v1::OffloadRequest request;
+  request.set_sequence(sequence);
+  return Call(&Stub::Offload, std::move(request)).status();
+}
+
+v1::MissingPages Sequences::Missing(const absl::Status& status) {
+  v1::MissingPages missing;
+  if (const auto payload = status.GetPayload(kMissingPages);
+      payload && !missing.ParseFromString(*payload))
+    missing.Clear();
+  return missing;
 }
 
 absl::Status Sequences::CopyPages(v1::CopyPagesRequest request) const {

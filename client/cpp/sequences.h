@@ -35,7 +35,9 @@ class Sequences {
   Sequences(const std::shared_ptr<grpc::Channel>& channel, std::string cache,
             absl::Duration rpc_timeout = absl::InfiniteDuration());
 
-  absl::StatusOr<v1::Sequence> Create(std::string_view key) const;
+  absl::StatusOr<v1::Sequence> Create(std::string_view key, absl::Span<const uint32_t> prompt = {},
+                                      std::string_view salt = "") const;
+  absl::StatusOr<v1::Sequence> Create(v1::CreateSequenceRequest request) const;
   absl::StatusOr<v1::Sequence> Get(std::string_view key) const;
   absl::StatusOr<std::vector<v1::Sequence>> List() const;
   absl::Status Release(absl::Span<const uint64_t> sequences) const;
@@ -55,7 +57,8 @@ class Sequences {
                                   std::optional<uint32_t> decode_sequences = {});
   absl::Status Cancel(const v1::Step& step);
   absl::StatusOr<v1::CommitResponse> Commit(uint64_t step, absl::Span<const uint32_t> accepted = {},
-                                            uint32_t timeout_ms = 0) const;
+                                            uint32_t timeout_ms = 0,
+                                            absl::Span<const uint32_t> token_ids = {}) const;
   absl::StatusOr<v1::RecoverResponse> Recover();
 
   // To and from a file, or any other binary stream.
@@ -68,6 +71,8 @@ class Sequences {
   absl::StatusOr<v1::ImportFromResponse> ImportFrom(v1::ImportTarget target, const Client& client,
                                                     const v1::Tensor& source) const;
 
+  absl::Status Offload(uint64_t sequence) const;
+
   absl::Status CopyPages(v1::CopyPagesRequest request) const;
   absl::StatusOr<v1::DescribeBuffersResponse> DescribeBuffers() const;
   absl::Status SignalLayer(std::string_view transfer, uint32_t layer, bool failed = false) const;
@@ -78,7 +83,9 @@ class Sequences {
   absl::StatusOr<v1::CacheStatus> Status() const;
 
   // For an export of a sequence.
-  static v1::ExportSource Source(uint64_t sequence);
+  static v1::ExportSource Source(uint64_t sequence, bool own_pages = false);
+  // The pages that a refused call lacked, by pool.
+  static v1::MissingPages Missing(const absl::Status& status);
 
  private:
   using Stub = v1::SequenceService::Stub;

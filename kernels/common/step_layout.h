@@ -38,6 +38,7 @@ struct StepProgress {
   // Of the step to run.
   uint32_t engine;  // That has begun it, or 0.
   uint32_t tokens;
+  uint32_t sequences;
   uint32_t contested;
   uint32_t refused;  // An engine tried to begin it, but could not prove that it was its own.
 
@@ -60,11 +61,19 @@ struct StepHeader {
 
 struct StepRequest {
   uint32_t row;    // Of the page table, which keeps the context pages from step to step.
-  uint32_t start;  // The first new position.
+  uint32_t start;  // The first new position, if the steps before lose no drafts,
+  uint32_t least;  // and if they lose all that they can.
   uint32_t tokens;
   uint32_t first_token;
   uint32_t first_entry;
   uint32_t entries;
+};
+
+// Where a request ran, and once its step has ended how many of its tokens the engine kept.
+struct StepRun {
+  uint32_t row;
+  uint32_t start;
+  uint32_t tokens;
 };
 
 // Says that `page` holds a sequence's positions from index * page_tokens on.
@@ -116,6 +125,8 @@ struct StepLayout {
   uint64_t views;  // StepView [views]
   uint64_t ring;
   uint64_t slot_bytes;
+  uint64_t runs;               // StepRun [kStepSlots, sequences]
+  uint64_t lengths;            // uint32 [rows]: where each row's last step ended.
   uint64_t page_table;         // int32 [rows, the context table's width]
   uint64_t positions;          // int64 [tokens]
   uint64_t token_to_request;   // int32 [tokens]
@@ -136,10 +147,12 @@ inline StepLayout LayOutSteps(const StepShape& shape) {
   };
   const uint64_t sequences = shape.sequences;
   layout.views = take(shape.views * sizeof(StepView));
-  layout.slot_bytes =
-      align(sizeof(StepHeader) + sequences * (sizeof(StepRequest) + kMaxPools * sizeof(PageCopy)) +
-            shape.entries * sizeof(PageEntry));
+  layout.slot_bytes = align(sizeof(StepHeader) +
+                            sequences * (sizeof(StepRequest) + shape.pools * sizeof(PageCopy)) +
+                            shape.entries * sizeof(PageEntry));
   layout.ring = take(kStepSlots * layout.slot_bytes);
+  layout.runs = take(kStepSlots * sequences * sizeof(StepRun));
+  layout.lengths = take(sizeof(uint32_t) * shape.rows);
   layout.page_table = take(sizeof(int32_t) * shape.rows * shape.pool[kContextPool].table_width);
   layout.positions = take(sizeof(int64_t) * shape.tokens);
   layout.token_to_request = take(sizeof(int32_t) * shape.tokens);

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "attnprep/v1/operations.pb.h"
+#include "runtime/ops/fields.h"
 #include "runtime/ops/registry.h"
 #include "runtime/ops/step_shape.h"
 
@@ -54,7 +55,9 @@ const bool kBeginStep = RegisterCheck([](const v1::BeginStep& op, Checker& c) {
 });
 
 const bool kEndStep = RegisterCheck([](const v1::EndStep& op, Checker& c) {
-  c.Emit(kernels::EndStep{BuffersIn(c, op), op.own_kernels()});
+  Size sequences("sequences", op.shape().sequences());
+  c.Emit(kernels::EndStep{BuffersIn(c, op), op.own_kernels(),
+                          OptionalInt32sIn(c, "accepted", op.accepted(), sequences)});
 });
 
 }  // namespace

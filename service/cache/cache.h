@@ -58,6 +58,7 @@ class Cache {
   // Null if there is none.
   const v1::View* FindView(std::string_view name) const;
 
+  uint32_t open_count() const { return open_count_; }
   // How often it has been opened. Whoever does so can write to its weights.
   uint64_t times_opened() const { return times_opened_; }
 

@@ -32,8 +32,8 @@ class Admission {
 
   absl::Status Check(std::string_view method) const {
     static constexpr std::string_view kBeginnings[] = {
-        "GetServerInfo", "Connect", "CreateCache", "CreatePlan", "CreateSequence",
-        "Fork",          "Append",  "Import",      "ImportFrom", "OpenDirectory"};
+        "GetServerInfo", "Connect", "CreateCache", "CreatePlan",    "CreateSequence", "Fork",
+        "Append",        "Import",  "ImportFrom",  "OpenDirectory", "WatchDirectory"};
     const Phase phase = phase_;
     if (open() || method == "Release" ||
         (phase != Phase::kClosed && std::ranges::count(kBeginnings, method) == 0)) {
@@ -61,12 +61,13 @@ class Admission {
  private:
   // By what an RPC may wait for. Each kind has the whole limit, so that those which wait never keep
   // out the one that they wait for.
-  enum Kind : uint8_t { kNothing, kWork, kStep, kLayer, kStream, kKinds };
+  enum Kind : uint8_t { kNothing, kWork, kStep, kLayer, kStream, kChange, kKinds };
 
   static Kind KindOf(std::string_view method) {
     static constexpr std::pair<std::string_view, Kind> kWaiting[] = {
-        {"Run", kWork},        {"WriteTensor", kWork}, {"ReadTensor", kWork}, {"Commit", kStep},
-        {"WaitLayer", kLayer}, {"Export", kStream},    {"Import", kStream}};
+        {"Run", kWork},      {"WriteTensor", kWork},     {"ReadTensor", kWork},
+        {"Commit", kStep},   {"WaitLayer", kLayer},      {"Export", kStream},
+        {"Import", kStream}, {"WatchDirectory", kChange}};
     const auto* found =
         std::ranges::find(kWaiting, method, [](const auto& pair) { return pair.first; });
     return found != std::end(kWaiting) ? found->second : kNothing;

@@ -48,6 +48,15 @@ uint32_t Connection::Count(Kind kind) const {
   return counts_[static_cast<int>(kind)];
 }
 
+std::vector<uint64_t> Connection::Ids(Kind kind) const {
+  const absl::MutexLock lock(mutex_);
+  std::vector<uint64_t> ids;
+  for (const auto& [id, held] : held_) {
+    if (held.kind == kind) ids.push_back(id);
+  }
+  return ids;
+}
+
 absl::StatusOr<std::shared_ptr<Resource>> Connection::FindAny(uint64_t id,
                                                               std::string_view what) const {
   const absl::MutexLock lock(mutex_);

@@ -45,6 +45,7 @@ class Connection {
   // Returns the resource's id: a new one, unless `id` gives that of an earlier service.
   absl::StatusOr<uint64_t> Add(Kind kind, std::shared_ptr<Resource> resource, uint64_t id = 0);
   uint32_t Count(Kind kind) const;
+  std::vector<uint64_t> Ids(Kind kind) const;
 
   // `what` names the kind of thing wanted, such as "region", and starts the error.
   template <typename T = Resource>

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "base/round.h"
 #include "kernels/common/step_layout.h"
 #include "runtime/chunk_bytes.h"
 #include "service/model/pool_rule.h"
+#include "service/model/spec.h"
 
 namespace attnprep::service {
 namespace {
@@ -39,58 +42,129 @@ uint64_t TrailingPages(const v1::Pool& pool, const v1::ModelSpec& spec, uint64_t
   return 1 + points * PoolRule::Of(pool).MostNeeded() + steps * StepPages(pool, spec, sequences);
 }
 
+// What the slab takes with all pools but the context's.
+uint64_t OtherBytes(uint64_t fixed_bytes, const v1::Model& model, uint64_t sequences,
+                    uint64_t steps) {
+  uint64_t bytes = fixed_bytes;
+  for (const v1::Pool& pool : model.pools() | std::views::drop(1)) {
+    bytes += TrailingPages(pool, model.spec(), sequences, steps) * pool.page_bytes();
+  }
+  return bytes;
+}
+
+uint64_t Need(uint64_t fixed_bytes, const v1::Model& model, uint64_t sequences, uint64_t steps,
+              uint64_t context_pages) {
+  return RoundUp(OtherBytes(fixed_bytes, model, sequences, steps) +
+                     (1 + context_pages) * model.pools(0).page_bytes(),
+                 kGranule);
+}
+
+uint64_t TypicalPages(const v1::Model& model) {
+  return PoolRule::Of(model.pools(0)).Pages(model.spec().expected_context());
+}
+
+// After a fork or a truncation, a sequence holds its last page twice.
+uint64_t LongestPages(const v1::Model& model) {
+  return PoolRule::Of(model.pools(0)).Pages(model.spec().max_context()) + 1;
+}
+
+uint64_t ContextPages(const v1::Model& model) {
+  return std::max(model.spec().max_sequences() * TypicalPages(model), LongestPages(model));
+}
+
+// What the spec's limits take.
+uint64_t Ample(uint64_t fixed_bytes, const v1::Model& model) {
+  return Need(fixed_bytes, model, model.spec().max_sequences(), kernels::kStepSlots,
+              ContextPages(model));
+}
+
+absl::Status CheckBudget(uint64_t fixed_bytes, const v1::Model& model) {
+  const uint64_t budget = model.spec().budget_bytes();
+  const uint64_t least = Need(fixed_bytes, model, 1, kFewestStepsInFlight, 1);
+  if (budget >= least) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "budget_bytes is ", budget, ", but one short sequence needs ", least, ", of which ",
+      fixed_bytes, " are tables and weights; raise it, or lower max_context or max_step_tokens"));
+}
+
+// Layers with only a window have no view in the context pool, so its pages cost nothing.
+absl::Status SetPages(uint64_t bytes, const v1::Model& model, v1::Pool& pool) {
+  const uint64_t most = std::numeric_limits<int32_t>::max() / pool.page_tokens();
+  const uint64_t pages =
+      pool.page_bytes() > 0
+          ? bytes / pool.page_bytes()
+          : std::min(1 + model.spec().max_sequences() * LongestPages(model), most);
+  if (pages > most) {
+    return absl::InvalidArgumentError(absl::StrCat("budget_bytes is ", model.spec().budget_bytes(),
+                                                   ", which gives pool \"", pool.name(),
+                                                   "\" more slots than an int32 index reaches"));
+  }
+  pool.set_pages(static_cast<uint32_t>(pages));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model) {
   v1::ModelSpec& spec = *model.mutable_spec();
-  v1::Pool& context = *model.mutable_pools(0);
-  uint64_t steps = kernels::kStepSlots;
-  const auto other_bytes = [&](uint64_t sequences) {
-    uint64_t bytes = fixed_bytes;
-    for (int p = 1; p < model.pools_size(); ++p) {
-      bytes += TrailingPages(model.pools(p), spec, sequences, steps) * model.pools(p).page_bytes();
-    }
-    return bytes;
-  };
-  const auto need = [&](uint64_t sequences, uint64_t context_pages) {
-    const uint64_t bytes = other_bytes(sequences) + (1 + context_pages) * context.page_bytes();
-    return RoundUp(bytes, kGranule);
-  };
-  const uint64_t typical_pages = PoolRule::Of(context).Pages(spec.expected_context());
-  // After a fork or a truncation, a sequence holds its last page twice.
-  const uint64_t longest_pages = PoolRule::Of(context).Pages(spec.max_context()) + 1;
-
-  uint64_t sequences = spec.max_sequences();
-  const uint64_t ample = need(sequences, std::max(sequences * typical_pages, longest_pages));
+  const uint64_t ample = Ample(fixed_bytes, model);
   if (spec.budget_bytes() == 0) spec.set_budget_bytes(ample);
+  ABSL_RETURN_IF_ERROR(CheckBudget(fixed_bytes, model));
   const uint64_t budget = spec.budget_bytes() / kGranule * kGranule;
-  if (budget < ample) steps = kFewestStepsInFlight;
-  if (budget < need(1, 1)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("budget_bytes is ", spec.budget_bytes(), ", but one short sequence needs ",
-                     need(1, 1), ", of which ", fixed_bytes,
-                     " are tables and weights; raise it, or lower max_context or "
-                     "max_step_tokens"));
+  const uint64_t steps = budget < ample ? kFewestStepsInFlight : kernels::kStepSlots;
+  uint64_t sequences = spec.max_sequences();
+  while (sequences > 1 &&
+         Need(fixed_bytes, model, sequences, steps, sequences * TypicalPages(model)) > budget) {
+    --sequences;
   }
-  while (sequences > 1 && need(sequences, sequences * typical_pages) > budget) --sequences;
-
-  // Layers with only a window have no view in the context pool, so its pages cost nothing.
-  const uint64_t context_pages =
-      context.page_bytes() > 0
-          ? (budget - other_bytes(sequences)) / context.page_bytes()
-          : std::min<uint64_t>(1 + spec.max_sequences() * longest_pages,
-                               std::numeric_limits<int32_t>::max() / context.page_tokens());
   for (int p = 0; p < model.pools_size(); ++p) {
     v1::Pool& pool = *model.mutable_pools(p);
-    const uint64_t pages = p == 0 ? context_pages : TrailingPages(pool, spec, sequences, steps);
-    if (pages > std::numeric_limits<int32_t>::max() / pool.page_tokens()) {
-      return absl::InvalidArgumentError(absl::StrCat("budget_bytes is ", spec.budget_bytes(),
-                                                     ", which gives pool \"", pool.name(),
-                                                     "\" more slots than an int32 index reaches"));
-    }
-    pool.set_pages(static_cast<uint32_t>(pages));
+    const uint64_t bytes = p == 0 ? budget - OtherBytes(fixed_bytes, model, sequences, steps)
+                                  : TrailingPages(pool, spec, sequences, steps) * pool.page_bytes();
+    ABSL_RETURN_IF_ERROR(SetPages(bytes, model, pool));
   }
   return absl::OkStatus();
+}
+
+uint64_t PageExtent(const v1::Pool& pool) {
+  return pool.page_stride() > 0 ? RoundUp(pool.page_bytes(), pool.page_stride()) : 0;
+}
+
+absl::Status ShareBudget(uint64_t fixed_bytes, v1::Model& model) {
+  v1::ModelSpec& spec = *model.mutable_spec();
+  if (spec.budget_bytes() == 0) {
+    const uint64_t gaps = OtherBytes(0, model, spec.max_sequences(), kernels::kStepSlots) / 4;
+    const v1::Pool& context = model.pools(0);
+    const uint64_t padding = ContextPages(model) * (PageExtent(context) - context.page_bytes());
+    spec.set_budget_bytes(Ample(fixed_bytes + gaps + padding, model));
+  }
+  ABSL_RETURN_IF_ERROR(CheckBudget(fixed_bytes, model));
+  const uint64_t bytes = spec.budget_bytes() / kGranule * kGranule - fixed_bytes;
+  for (v1::Pool& pool : *model.mutable_pools()) {
+    // Slots are int32, so a huge budget has fewer places for a page.
+    while (pool.page_stride() < pool.page_bytes() &&
+           bytes / pool.page_stride() >= INT32_MAX / pool.page_tokens()) {
+      pool.set_page_stride(2 * pool.page_stride());
+    }
+  }
+  // Readers map a whole stride for a view's last page too.
+  model.set_shared_bytes(bytes -
+                         std::ranges::max(model.pools(), {}, &v1::Pool::page_stride).page_stride());
+  for (v1::Pool& pool : *model.mutable_pools()) {
+    const uint64_t places =
+        (model.shared_bytes() - PageExtent(pool)) / std::max<uint64_t>(pool.page_stride(), 1) + 1;
+    ABSL_RETURN_IF_ERROR(SetPages(places * pool.page_bytes(), model, pool));
+  }
+  return absl::OkStatus();
+}
+
+void FitMaxSequences(v1::Model& model) {
+  uint64_t shortest = 0;
+  for (const v1::Pool& pool : model.pools()) shortest += pool.page_bytes();
+  const uint64_t each = std::max(shortest, 100 * sizeof(int32_t) * LongestPages(model));
+  v1::ModelSpec& spec = *model.mutable_spec();
+  spec.set_max_sequences(
+      std::clamp<uint64_t>(spec.budget_bytes() / each, spec.max_sequences(), kMaxSequences));
 }
 
 uint64_t WorkspaceBytes(const v1::Model& model) {

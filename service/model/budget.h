@@ -17,6 +17,17 @@ namespace attnprep::service {
 // sequence of max_context, and as many steps as may be uncommitted.
 absl::Status SplitBudget(uint64_t fixed_bytes, v1::Model& model);
 
+// The bytes that a shared pool's page takes from the others.
+uint64_t PageExtent(const v1::Pool& pool);
+
+// As SplitBudget, for pools that are shared. Each may take all that the budget leaves, and the
+// default budget also has room for the gaps between pages of different sizes.
+absl::Status ShareBudget(uint64_t fixed_bytes, v1::Model& model);
+
+// Raises max_sequences to the short sequences that the spec's budget holds, as far as a hundredth
+// of it pays for their block tables.
+void FitMaxSequences(v1::Model& model);
+
 // What the leased outputs of two layers take, in the longest step at the end of the longest
 // context. An engine's loop often drops one layer's only once it has the next one's.
 uint64_t WorkspaceBytes(const v1::Model& model);

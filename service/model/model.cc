@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -63,20 +64,22 @@ absl::StatusOr<v1::StepShape> ShapeSteps(const ModelLayout& layout) {
   shape.set_tokens(spec.max_step_tokens());
   shape.set_views(layout.cache.views_size());
   // For each sequence: its whole context table, as after a fork; and in the other pools what it
-  // needs at its start, at a checkpoint and at its end, or a page for each draft token.
+  // needs at its start, at a checkpoint and at its end, or a page for each draft token in flight.
   uint64_t entries = 0;
   for (const v1::Pool& pool : layout.model.pools()) {
     const PoolRule rule = PoolRule::Of(pool);
     const uint32_t step_pages = pool.state() ? 0 : rule.Pages(spec.max_step_tokens());
     const uint32_t width = pool.group() == 0 ? rule.Pages(spec.max_context())
                                              : std::bit_ceil(rule.MostNeeded() + step_pages);
-    entries += pool.group() == 0 ? width : 3 * rule.MostNeeded() + kMaxDraftTokens;
+    entries +=
+        pool.group() == 0 ? width : 3 * rule.MostNeeded() + kernels::kStepSlots * kMaxDraftTokens;
     v1::StepPool& step_pool = *shape.add_pools();
     step_pool.set_page_tokens(pool.page_tokens());
     step_pool.set_table_width(width);
     step_pool.set_state(pool.state());
   }
-  entries = entries * spec.max_step_sequences() + spec.max_step_tokens();
+  entries *= spec.max_step_sequences();
+  if (shape.pools_size() > 1) entries += spec.max_step_tokens();
   shape.set_entries(static_cast<uint32_t>(std::min(entries, kMaxStepBytes)));
   if (StepBytes(shape) > kMaxStepBytes) {
     return absl::InvalidArgumentError(
@@ -85,6 +88,13 @@ absl::StatusOr<v1::StepShape> ShapeSteps(const ModelLayout& layout) {
                      " make block tables of over 1 GiB; lower one of them"));
   }
   return shape;
+}
+
+void AddBuffer(std::string_view name, uint64_t bytes, v1::CacheLayout& layout) {
+  v1::Weight& buffer = *layout.add_weights();
+  buffer.set_name(name);
+  buffer.set_dtype(v1::DATA_TYPE_UINT8);
+  buffer.add_shape(static_cast<int64_t>(bytes));
 }
 
 uint64_t FixedBytes(const v1::CacheLayout& layout) {
@@ -100,20 +110,59 @@ uint64_t FixedBytes(const v1::CacheLayout& layout) {
   return bytes;
 }
 
-// Returns where the views end.
-uint64_t PlaceViews(ModelLayout& layout) {
-  uint64_t offset = 0;
-  int next = 0;
+// Readers of plain rows take a view as one array, so only pages of packed rows can lie apart.
+bool SharesPools(const v1::Model& model) {
+  const auto has_bytes = [](const v1::Pool& pool) { return pool.page_bytes() > 0; };
+  const auto format = static_cast<kernels::PageFormat>(model.spec().kv_format());
+  return model.spec().managed() && std::ranges::count_if(model.pools(), has_bytes) > 1 &&
+         runtime::TraitsOf(format).takes_rule;
+}
+
+// Calls `visit` with each view and its pool.
+template <typename Visit>
+void ForViews(ModelLayout& layout, const Visit& visit) {
+  auto view = layout.cache.mutable_views()->begin();
   for (const v1::Layer& layer : layout.model.layers()) {
     for (const v1::LayerView& entry : layer.views()) {
-      v1::View& view = *layout.cache.mutable_views(next++);
-      view.set_pages(
-          std::ranges::find(layout.model.pools(), entry.pool(), &v1::Pool::name)->pages());
-      view.set_offset(offset);
-      offset += RoundUp(view.pages() * view.page_stride(), kAlignment);
+      visit(*view++,
+            *std::ranges::find(*layout.model.mutable_pools(), entry.pool(), &v1::Pool::name));
     }
   }
-  return offset;
+}
+
+// A shared pool's page can start at several places within its own length, so that it fits beside a
+// page of another size. The views need only a stride that holds their own part.
+void ChooseStrides(ModelLayout& layout) {
+  constexpr uint64_t kMostStarts = 16;
+  std::map<const v1::Pool*, uint64_t> units;
+  ForViews(layout, [&](const v1::View& view, v1::Pool& pool) {
+    pool.set_page_stride(std::max(pool.page_stride(), view.page_stride()));
+    // The KV's readers count a stride in rows.
+    if (view.format() == layout.model.spec().kv_format()) units[&pool] = view.row_stride();
+  });
+  for (v1::Pool& pool : *layout.model.mutable_pools()) {
+    if (pool.page_bytes() == 0) continue;
+    const uint64_t starts = std::min(kMostStarts, pool.page_bytes() / pool.page_stride());
+    const uint64_t unit = units.contains(&pool) ? units[&pool] : kAlignment;
+    pool.set_page_stride(RoundUp(RoundUp(pool.page_bytes(), starts) / starts, unit));
+  }
+}
+
+// A shared pool's page is one run of bytes, with a part for each view. Otherwise a view is one run.
+// Returns where the views end.
+uint64_t PlaceViews(ModelLayout& layout) {
+  uint64_t end = 0;
+  std::map<const v1::Pool*, uint64_t> filled;
+  ForViews(layout, [&](v1::View& view, const v1::Pool& pool) {
+    view.set_pages(pool.pages());
+    view.set_offset(end);
+    if (layout.model.shared_bytes() > 0) {
+      view.set_offset(std::exchange(filled[&pool], filled[&pool] + view.page_stride()));
+      view.set_page_stride(pool.page_stride());
+    }
+    end = std::max(end, RoundUp(view.offset() + view.pages() * view.page_stride(), kAlignment));
+  });
+  return end;
 }
 
 }  // namespace
@@ -122,15 +171,21 @@ absl::StatusOr<ModelLayout> LayOutModel(const v1::ModelSpec& spec) {
   ModelLayout layout;
   ABSL_ASSIGN_OR_RETURN(layout.model, CompleteSpec(spec));
   ABSL_RETURN_IF_ERROR(AddLayers(layout));
+  const bool shared = SharesPools(layout.model);
+  if (shared) {
+    ChooseStrides(layout);
+    AddBuffer(kSpareTensor,
+              std::ranges::max(layout.model.pools(), {}, &v1::Pool::page_bytes).page_bytes(),
+              layout.cache);
+  }
+  if (shared && spec.max_sequences() == 0) FitMaxSequences(layout.model);
   v1::StepShape shape;
   if (spec.managed()) {
     ABSL_ASSIGN_OR_RETURN(shape, ShapeSteps(layout));
-    v1::Weight& steps = *layout.cache.add_weights();
-    steps.set_name(kStepsTensor);
-    steps.set_dtype(v1::DATA_TYPE_UINT8);
-    steps.add_shape(static_cast<int64_t>(StepBytes(shape)));
+    AddBuffer(kStepsTensor, StepBytes(shape), layout.cache);
   }
-  ABSL_RETURN_IF_ERROR(SplitBudget(FixedBytes(layout.cache), layout.model));
+  ABSL_RETURN_IF_ERROR(
+      (shared ? ShareBudget : SplitBudget)(FixedBytes(layout.cache), layout.model));
   const uint64_t pages_bytes = PlaceViews(layout);
 
   if (spec.managed()) {

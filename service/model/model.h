@@ -16,6 +16,8 @@ namespace attnprep::service {
 inline constexpr std::string_view kContextPoolName = "context";
 // The cache's tensor that holds a managed cache's step buffers.
 inline constexpr std::string_view kStepsTensor = "steps";
+// And with shared pools, the one that holds a page whose new place overlaps its old one.
+inline constexpr std::string_view kSpareTensor = "spare_page";
 
 // The cache's name for a view or a weight of a layer.
 inline std::string LayerName(const v1::Layer& layer, std::string_view part) {
@@ -24,7 +26,7 @@ inline std::string LayerName(const v1::Layer& layer, std::string_view part) {
 
 struct ModelLayout {
   v1::Model model;
-  // Each view is one run of pages, so that any reader takes it, and views follow in layer order.
+  // Its views are in layer order.
   v1::CacheLayout cache;
 };
 

@@ -36,8 +36,10 @@ class PoolRule {
   uint32_t First(uint32_t length) const {
     return length - std::min({(length & group_mask_) + overlap_, history_, length});
   }
-  Range Needed(uint32_t length) const {
-    const uint32_t first = First(length);
+  Range Needed(uint32_t length) const { return Needed(length, length); }
+  // What any length from `least` to `length` needs.
+  Range Needed(uint32_t least, uint32_t length) const {
+    const uint32_t first = First(least);
     return first == length ? Range{0, 0} : Range{Index(first), Pages(length)};
   }
   // The most pages that Needed gives. What is needed starts on a page if groups are whole pages.

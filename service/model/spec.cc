@@ -15,7 +15,6 @@
 namespace attnprep::service {
 namespace {
 
-constexpr uint32_t kMaxSequences = 1 << 16;
 constexpr uint32_t kMaxStepSequences = 4096;
 constexpr uint32_t kMaxStepTokens = 1 << 20;
 constexpr uint64_t kMaxBudget = uint64_t{1} << 39;

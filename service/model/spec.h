@@ -9,6 +9,7 @@
 namespace attnprep::service {
 
 inline constexpr uint32_t kMaxDraftTokens = 16;
+inline constexpr uint32_t kMaxSequences = 1 << 16;
 
 // A model with only its config, its heads, and the spec with every default filled in. Errors start
 // with the spec's field.

@@ -43,7 +43,7 @@ void AddStepTemplates(const v1::StepShape& shape, uint64_t pages_bytes, v1::Mode
 
   Op<v1::EndStep> end(*model.mutable_end_step());
   WriteStepBuffers(end, shape, pages_bytes);
-  end.Optional("own_kernels", "own_kernels");
+  end.Optional("own_kernels", "own_kernels").Optional("accepted", "accepted");
 }
 
 }  // namespace attnprep::service

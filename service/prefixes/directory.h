@@ -58,6 +58,8 @@ class Directory {
   void Clear();
 
   v1::DirectoryInfo Info() const;
+  // A record that changes meanwhile may be torn, until the next copy.
+  std::vector<PrefixRecord> Copy() const { return {records().begin(), records().end()}; }
   std::string shm_name() const { return memory_ ? memory_->name() : ""; }
 
  private:

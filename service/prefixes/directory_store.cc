@@ -1,10 +1,12 @@
 #include "service/prefixes/directory_store.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "service/prefixes/managed_directory.h"
 
 namespace attnprep::service {
 namespace {
@@ -16,8 +18,9 @@ void CatchUp(prometheus::Counter& counter, uint64_t& reported, uint64_t now) {
 
 }  // namespace
 
-DirectoryStore::DirectoryStore(Core& core)
+DirectoryStore::DirectoryStore(Core& core, SequenceStore& sequences)
     : core_(core),
+      sequences_(sequences),
       published_(core.metrics().Gauge("prefix_blocks", "Blocks whose prefixes outlive an engine.")),
       adopted_(core.metrics().Counter("prefix_blocks_adopted_total",
                                       "Blocks that engines found at their starts.")),
@@ -30,6 +33,7 @@ DirectoryStore::DirectoryStore(Core& core)
     entries_.emplace(cache->name(),
                      Entry{cache, std::move(directory), info.adopted(), info.reused()});
   }
+  CountLookups({}, core.metrics());
   core.metrics().OnScrape([this] { List(); });
 }
 
@@ -66,12 +70,24 @@ std::vector<v1::DirectoryInfo> DirectoryStore::List() {
 }
 
 absl::Status DirectoryStore::Clear(const std::string& cache) {
-  ABSL_RETURN_IF_ERROR(core_.caches().Find(cache).status());
+  ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, sequences_.Open(cache));
+  if (handle.managed() != nullptr) {
+    handle.managed()->WithTable([](SequenceTable& table) { table.ForgetPrefixes(); });
+  }
   const absl::MutexLock lock(mutex_);
   if (const auto found = entries_.find(cache); found != entries_.end()) {
     found->second.directory.Clear();
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<PrefixRecord>> DirectoryStore::Read(const std::string& cache) {
+  ABSL_ASSIGN_OR_RETURN(const SequenceStore::Handle handle, sequences_.Open(cache));
+  if (handle.managed() != nullptr) return ManagedRecords(handle);
+  const absl::MutexLock lock(mutex_);
+  const auto found = entries_.find(cache);
+  const bool has_one = found != entries_.end() && found->second.cache.lock() == handle.cache;
+  return has_one ? found->second.directory.Copy() : std::vector<PrefixRecord>();
 }
 
 std::vector<v1::DirectoryInfo> DirectoryStore::Refresh() {
@@ -90,6 +106,14 @@ std::vector<v1::DirectoryInfo> DirectoryStore::Refresh() {
     infos.push_back(std::move(info));
     ++at;
   }
+  for (const std::shared_ptr<Cache>& cache : core_.caches().List()) {
+    const absl::StatusOr<SequenceStore::Handle> handle = sequences_.Open(cache);
+    if (!handle.ok() || handle->managed() == nullptr) continue;
+    v1::DirectoryInfo info = ManagedInfo(*handle, core_.metrics());
+    published += info.published();
+    if (info.published() > 0) infos.push_back(std::move(info));
+  }
+  std::ranges::sort(infos, {}, &v1::DirectoryInfo::cache);
   published_.Set(published);
   return infos;
 }

@@ -10,18 +10,21 @@
 #include "absl/synchronization/mutex.h"
 #include "service/core/core.h"
 #include "service/prefixes/directory.h"
+#include "service/sequences/sequence_store.h"
 
 namespace attnprep::service {
 
-// A directory is made when it is first opened, and ends with its cache. Thread-safe.
+// A directory is made when it is first opened, and ends with its cache. That of a managed cache is
+// its prefix tree. Thread-safe.
 class DirectoryStore {
  public:
-  explicit DirectoryStore(Core& core);
+  DirectoryStore(Core& core, SequenceStore& sequences);
 
   absl::StatusOr<v1::OpenDirectoryResponse> Open(Connection& connection,
                                                  const v1::OpenDirectoryRequest& request);
   std::vector<v1::DirectoryInfo> List();
   absl::Status Clear(const std::string& cache);
+  absl::StatusOr<std::vector<PrefixRecord>> Read(const std::string& cache);
 
  private:
   struct Entry {
@@ -36,6 +39,7 @@ class DirectoryStore {
   std::vector<v1::DirectoryInfo> Refresh() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Core& core_;
+  SequenceStore& sequences_;
   prometheus::Gauge& published_;
   prometheus::Counter& adopted_;
   prometheus::Counter& reused_;

@@ -247,7 +247,7 @@ class AttnPrepService final
 
  private:
   template <typename Request>
-  grpc::Status On(const Request& request, std::string_view method, const ServerContext& context,
+  grpc::Status On(const Request& request, std::string_view method, ServerContext& context,
                   absl::FunctionRef<absl::Status(Connection&)> handler) {
     return HandleOn(core_, request.connection(), method, context, handler);
   }

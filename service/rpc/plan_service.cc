@@ -41,7 +41,7 @@ class PlanService final : public v1::PlanService::Service {
 
  private:
   template <typename Request>
-  grpc::Status OnPlan(const Request& request, std::string_view method, const ServerContext& context,
+  grpc::Status OnPlan(const Request& request, std::string_view method, ServerContext& context,
                       absl::FunctionRef<absl::Status(Plan&)> handler) {
     return HandleOn(core_, request.connection(), method, context, [&](Connection& connection) {
       const auto plan = connection.Find<Plan>(request.plan(), "plan");

@@ -5,11 +5,12 @@
 
 #include "grpcpp/impl/service_type.h"
 #include "service/core/core.h"
+#include "service/sequences/sequence_store.h"
 
 namespace attnprep::service {
 
 // It holds the directories, so it must live for as long as the metrics are served.
-std::unique_ptr<grpc::Service> NewPrefixService(Core& core);
+std::unique_ptr<grpc::Service> NewPrefixService(Core& core, SequenceStore& sequences);
 
 }  // namespace attnprep::service
 

@@ -31,7 +31,7 @@ void RecordRpc(Core& core, std::string_view method, const grpc::ServerContextBas
           status, time);
 }
 
-grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerContext& context,
+grpc::Status Handle(Core& core, std::string_view method, grpc::ServerContext& context,
                     absl::FunctionRef<absl::Status()> handler) {
   const absl::Time start = absl::Now();
   absl::Status status = core.scheduler().health();
@@ -41,11 +41,15 @@ grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerConte
   if (absl::IsInternal(status)) core.scheduler().CheckDevice();
   core.admission().Leave(method);
   RecordRpc(core, method, context, status, absl::Now() - start);
+  status.ForEachPayload([&](std::string_view key, const absl::Cord& value) {
+    if (key.starts_with("attnprep-"))
+      context.AddTrailingMetadata(std::string(key), std::string(value));
+  });
   return ToGrpc(status);
 }
 
 grpc::Status HandleOn(Core& core, uint64_t connection, std::string_view method,
-                      const grpc::ServerContext& context,
+                      grpc::ServerContext& context,
                       absl::FunctionRef<absl::Status(Connection&)> handler) {
   return Handle(core, method, context, [&] {
     const auto found = core.connections().Find(connection);

@@ -22,13 +22,14 @@ absl::Status CheckCaller(const grpc::ServerContext& context);
 void RecordRpc(Core& core, std::string_view method, const grpc::ServerContextBase& context,
                const absl::Status& status, absl::Duration time);
 
-// Runs a handler, unless the caller has gone or the device has failed, and records the RPC.
-grpc::Status Handle(Core& core, std::string_view method, const grpc::ServerContext& context,
+// Runs a handler, unless the caller has gone or the device has failed, and records the RPC. The
+// payloads of its status become trailers.
+grpc::Status Handle(Core& core, std::string_view method, grpc::ServerContext& context,
                     absl::FunctionRef<absl::Status()> handler);
 
 // The same, for a request that names a connection.
 grpc::Status HandleOn(Core& core, uint64_t connection, std::string_view method,
-                      const grpc::ServerContext& context,
+                      grpc::ServerContext& context,
                       absl::FunctionRef<absl::Status(Connection&)> handler);
 
 }  // namespace attnprep::service

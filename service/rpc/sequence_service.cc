@@ -30,10 +30,19 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   grpc::Status CreateSequence(ServerContext* context, const v1::CreateSequenceRequest* request,
                               v1::CreateSequenceResponse* response) override {
-    return KeyChanged(
-        OnSequence("CreateSequence", *context, request->cache(), *response->mutable_sequence(),
-                   [&](SequenceTable& table) { return table.Create(request->key()); }),
-        request->cache(), request->key());
+    const auto create = [&](const Opened& opened) {
+      // Prefixes of other weights must go before the lookup. Append reports what else is wrong.
+      if (!request->token_ids().empty() || !request->block_hashes().empty()) {
+        opened.state->weights.Check().IgnoreError();
+      }
+      return opened.managed()->WithTable([&](SequenceTable& table) -> absl::Status {
+        ABSL_ASSIGN_OR_RETURN(const uint64_t id, table.Create(*request));
+        *response->mutable_sequence() = table.Describe(id);
+        return absl::OkStatus();
+      });
+    };
+    return KeyChanged(OnManaged("CreateSequence", *context, request->cache(), create),
+                      request->cache(), request->key());
   }
 
   grpc::Status GetSequence(ServerContext* context, const v1::GetSequenceRequest* request,
@@ -42,8 +51,9 @@ class SequenceHandlers final : public v1::SequenceService::Service {
                       [&](SequenceTable& table) {
                         absl::StatusOr<uint64_t> id = table.Find(request->key());
                         if (id.ok() && request->with_token_ids()) {
-                          const std::span<const uint32_t> ids = table.TokenIds(*id);
+                          const auto [salt, ids, hashes] = table.CommittedContent(*id);
                           response->mutable_token_ids()->Assign(ids.begin(), ids.end());
+                          response->mutable_block_hashes()->Assign(hashes.begin(), hashes.end());
                         }
                         return id;
                       });
@@ -92,14 +102,14 @@ class SequenceHandlers final : public v1::SequenceService::Service {
 
   grpc::Status Commit(ServerContext* context, const v1::CommitRequest* request,
                       v1::CommitResponse* response) override {
-    return OnManaged(
-        "Commit", *context, request->cache(), [&](const Opened& opened) -> absl::Status {
-          ABSL_RETURN_IF_ERROR(opened.state->weights.Check());
-          ABSL_RETURN_IF_ERROR(
-              opened.managed()->Commit(*request, [&] { return CheckCaller(*context); }, *response));
-          opened.state->weights.Committed();
-          return absl::OkStatus();
-        });
+    return OnManaged("Commit", *context, request->cache(),
+                     [&](const Opened& opened) -> absl::Status {
+                       ABSL_RETURN_IF_ERROR(opened.state->weights.Check());
+                       ABSL_RETURN_IF_ERROR(opened.managed()->Commit(
+                           core_, *request, [&] { return CheckCaller(*context); }, *response));
+                       opened.state->weights.Committed();
+                       return absl::OkStatus();
+                     });
   }
 
   grpc::Status Recover(ServerContext* context, const v1::RecoverRequest* request,
@@ -154,6 +164,15 @@ class SequenceHandlers final : public v1::SequenceService::Service {
     return OnCache("DeclareWeights", *context, request->cache(), [&](const Opened& opened) {
       return opened.state->weights.Declare(request->id(), request->keep_sequences());
     });
+  }
+
+  grpc::Status Offload(ServerContext* context, const v1::OffloadRequest* request,
+                       v1::OffloadResponse* response) override {
+    return OnSequence("Offload", *context, request->cache(), *response->mutable_sequence(),
+                      [&](SequenceTable& table) -> absl::StatusOr<uint64_t> {
+                        ABSL_RETURN_IF_ERROR(table.Offload(request->sequence()));
+                        return request->sequence();
+                      });
   }
 
   grpc::Status Export(ServerContext* context, const v1::ExportRequest* request,
@@ -278,8 +297,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
  private:
   using Opened = SequenceStore::Handle;
 
-  grpc::Status OnCache(std::string_view method, const ServerContext& context,
-                       const std::string& cache,
+  grpc::Status OnCache(std::string_view method, ServerContext& context, const std::string& cache,
                        absl::FunctionRef<absl::Status(const Opened&)> body) {
     return Handle(core_, method, context, [&]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const Opened opened, store_.Open(cache));
@@ -287,8 +305,7 @@ class SequenceHandlers final : public v1::SequenceService::Service {
     });
   }
 
-  grpc::Status OnManaged(std::string_view method, const ServerContext& context,
-                         const std::string& cache,
+  grpc::Status OnManaged(std::string_view method, ServerContext& context, const std::string& cache,
                          absl::FunctionRef<absl::Status(const Opened&)> body) {
     return Handle(core_, method, context, [&]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const Opened opened, store_.OpenManaged(cache));
@@ -296,16 +313,15 @@ class SequenceHandlers final : public v1::SequenceService::Service {
     });
   }
 
-  grpc::Status OnTable(std::string_view method, const ServerContext& context,
-                       const std::string& cache,
+  grpc::Status OnTable(std::string_view method, ServerContext& context, const std::string& cache,
                        absl::FunctionRef<absl::Status(SequenceTable&)> body) {
     return OnManaged(method, context, cache,
                      [&](const Opened& opened) { return opened.managed()->WithTable(body); });
   }
 
   // Describes the sequence whose id `body` returns.
-  grpc::Status OnSequence(std::string_view method, const ServerContext& context,
-                          const std::string& cache, v1::Sequence& sequence,
+  grpc::Status OnSequence(std::string_view method, ServerContext& context, const std::string& cache,
+                          v1::Sequence& sequence,
                           absl::FunctionRef<absl::StatusOr<uint64_t>(SequenceTable&)> body) {
     return OnTable(method, context, cache, [&](SequenceTable& table) -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const uint64_t id, body(table));

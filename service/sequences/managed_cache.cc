@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <initializer_list>
 #include <random>
 #include <span>
@@ -11,6 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "runtime/ops/checker.h"
 #include "runtime/ops/step_shape.h"
 #include "runtime/ops/view.h"
 #include "runtime/tensor.h"
@@ -21,6 +23,8 @@ namespace {
 
 constexpr uint32_t kDefaultTimeoutMs = 10'000;
 constexpr uint32_t kMaxTimeoutMs = 600'000;
+// A commit asks whether its engine lives only after this, since most are done by then.
+constexpr absl::Duration kGraceOfEngine = absl::Milliseconds(100);
 
 // Random, so that an id from another cache or from before a restart names nothing here.
 uint64_t FirstSerial() { return uint64_t{std::random_device()()} << 14; }
@@ -58,7 +62,9 @@ StepCounters::StepCounters(Metrics& metrics)
       committed(metrics.Counter("sequence_steps_total", "Steps of managed caches, by outcome.",
                                 {{"outcome", "committed"}})),
       failed(metrics.Counter("sequence_steps_total", "Steps of managed caches, by outcome.",
-                             {{"outcome", "failed"}})) {}
+                             {{"outcome", "failed"}})),
+      moved_pages(metrics.Counter("pool_moved_pages_total",
+                                  "Pages moved to close the gaps between them.")) {}
 
 ManagedCache::ManagedCache(const Cache& cache, runtime::Stream& stream, StepCounters counters)
     : cache_(cache),
@@ -67,7 +73,7 @@ ManagedCache::ManagedCache(const Cache& cache, runtime::Stream& stream, StepCoun
       shape_(runtime::ToStepShape(cache.model()->begin_step().ops(0).begin_step().shape())),
       layout_(kernels::LayOutSteps(shape_)),
       steps_offset_(cache.tensors().at(std::string(kStepsTensor)).offset()),
-      table_(*cache.model(), FirstSerial()) {}
+      table_(*cache.model(), FirstSerial(), std::bind_front(&ManagedCache::MovePages, this)) {}
 
 absl::StatusOr<std::unique_ptr<ManagedCache>> ManagedCache::Create(const Cache& cache,
                                                                    runtime::Stream& stream,
@@ -105,6 +111,20 @@ absl::Status ManagedCache::Read(uint64_t offset, void* data, size_t bytes) {
   return stream_.Synchronize();
 }
 
+absl::Status ManagedCache::MovePages(std::span<const Pools::Move> moves) {
+  std::byte* slab = cache_.slab().data();
+  counters_.moved_pages.Increment(static_cast<double>(moves.size()));
+  std::byte* spare = slab + cache_.tensors().at(std::string(kSpareTensor)).offset();
+  for (const auto [from, to, bytes] : moves) {
+    const bool overlaps = to + bytes > from;
+    if (overlaps) {
+      ABSL_RETURN_IF_ERROR(stream_.Copy(spare, slab + from, bytes));
+    }
+    ABSL_RETURN_IF_ERROR(stream_.Copy(slab + to, overlaps ? spare : slab + from, bytes));
+  }
+  return stream_.Synchronize();
+}
+
 absl::Status ManagedCache::ClearRecords(size_t offset) {
   const std::vector<std::byte> zeros(shape_.views * sizeof(uint32_t));
   const uint64_t records = cache_.tensors().at(std::string(runtime::kRecordsTensor)).offset();
@@ -125,7 +145,7 @@ absl::Status ManagedCache::ForgetScales(const SequenceTable::StepDescriptor& des
   }
   v1::CacheStatus status;
   table_.Report(status);
-  if (status.tokens() > 0 || status.uncommitted_steps() > 1) return absl::OkStatus();
+  if (table_.HasRows() || status.uncommitted_steps() > 1) return absl::OkStatus();
   return ClearRecords(offsetof(kernels::ViewRecord, scale));
 }
 
@@ -224,24 +244,59 @@ absl::Status ManagedCache::Cancel(uint64_t ticket, v1::CancelResponse& response)
   return absl::OkStatus();
 }
 
-absl::Status ManagedCache::Commit(const v1::CommitRequest& request, CallerCheck check,
+absl::Status ManagedCache::Settle(const v1::CommitRequest& request, kernels::StepOutcome outcome,
+                                  v1::CommitResponse& response) {
+  ABSL_ASSIGN_OR_RETURN(const std::string objection, Objection(outcome));
+  std::vector<kernels::StepRun> runs(table_.Descriptor(request.step()).requests.size());
+  const uint64_t first_run = request.step() % kernels::kStepSlots * shape_.sequences;
+  ABSL_RETURN_IF_ERROR(Read(steps_offset_ + layout_.runs + first_run * sizeof(kernels::StepRun),
+                            runs.data(), std::span(runs).size_bytes()));
+  const absl::Status status = table_.Commit(request, response, objection, runs);
+  if (absl::IsAborted(status)) counters_.failed.Increment();
+  ABSL_RETURN_IF_ERROR(status);
+  counters_.committed.Increment();
+  const Scheduled& scheduled = scheduled_[request.step() % kernels::kStepSlots];
+  counters_.metrics.CountStep(scheduled.tokens, absl::Now() - scheduled.at);
+  for (uint64_t step = request.step() + 1; step <= table_.last_step(); ++step) {
+    const SequenceTable::StepDescriptor& later = table_.Descriptor(step);
+    if (!later.moved) continue;
+    ABSL_RETURN_IF_ERROR(Write(SlotOffset(step) + sizeof(kernels::StepHeader),
+                               later.requests.data(), std::span(later.requests).size_bytes()));
+  }
+  return absl::OkStatus();
+}
+
+bool ManagedCache::EngineIsDead(Core& core, const kernels::StepProgress& progress) const {
+  // Between steps, any process that has the cache open could be the next engine.
+  if (progress.engine == 0) {
+    return progress.last_engine != progress.old_engine && cache_.open_count() == 0;
+  }
+  for (const std::shared_ptr<Connection>& connection : core.connections().List()) {
+    const std::vector<uint64_t> ids = connection->Ids(Connection::Kind::kCache);
+    if (std::ranges::count(ids, progress.engine, runtime::EngineOf) > 0) return false;
+  }
+  return !core.scheduler().Draining();
+}
+
+absl::Status ManagedCache::Commit(Core& core, const v1::CommitRequest& request, CallerCheck check,
                                   v1::CommitResponse& response) {
   ABSL_ASSIGN_OR_RETURN(const absl::Duration timeout, Timeout(request.timeout_ms()));
   kernels::StepProgress progress = {};
+  const absl::Time start = absl::Now();
   const auto try_commit = [&]() -> absl::StatusOr<bool> {
+    // Before the read, which then sees all that a dead engine has done.
+    const bool dead = absl::Now() - start > kGraceOfEngine && EngineIsDead(core, progress);
     ABSL_RETURN_IF_ERROR(Read(steps_offset_, &progress, sizeof(progress)));
     const kernels::StepOutcome outcome = progress.outcomes[request.step() % kernels::kStepSlots];
     const absl::MutexLock lock(mutex_);
     ABSL_ASSIGN_OR_RETURN(const bool pending, table_.CheckCommit(request));
-    std::string objection;
-    if (pending) {
-      if (outcome.step != request.step()) return false;
-      ABSL_ASSIGN_OR_RETURN(objection, Objection(outcome));
-      (objection.empty() ? counters_.committed : counters_.failed).Increment();
-      const Scheduled& step = scheduled_[request.step() % kernels::kStepSlots];
-      if (objection.empty()) counters_.metrics.CountStep(step.tokens, absl::Now() - step.at);
+    if (pending && outcome.step != request.step()) {
+      if (!dead) return false;
+      return absl::DeadlineExceededError(absl::StrCat("the engine is gone, and has not ended step ",
+                                                      request.step(), "; call Recover"));
     }
-    ABSL_RETURN_IF_ERROR(table_.Commit(request, !objection.empty(), response, objection));
+    ABSL_RETURN_IF_ERROR(pending ? Settle(request, outcome, response)
+                                 : table_.Commit(request, response));
     return true;
   };
   ABSL_ASSIGN_OR_RETURN(const bool committed, Poll(timeout, check, try_commit));
@@ -270,7 +325,7 @@ absl::Status ManagedCache::Recover(const Scheduler& scheduler, CallerCheck check
   kernels::StepProgress progress;
   ABSL_RETURN_IF_ERROR(Read(steps_offset_, &progress, sizeof(progress)));
   // An engine that has the cache to itself may have drained, and be about to go on.
-  const bool replaced = cache_.Info().open_count() > 1;
+  const bool replaced = cache_.open_count() > 1;
   progress = {.ended = table_.last_step(),
               .last_engine = progress.last_engine,
               .old_engine = progress.last_engine,

@@ -15,6 +15,7 @@
 #include "kernels/common/step_layout.h"
 #include "runtime/device.h"
 #include "service/cache/cache.h"
+#include "service/core/core.h"
 #include "service/metrics.h"
 #include "service/sequences/sequence_table.h"
 
@@ -29,6 +30,7 @@ struct StepCounters {
   Metrics& metrics;
   prometheus::Counter& committed;
   prometheus::Counter& failed;
+  prometheus::Counter& moved_pages;
 };
 
 // Thread-safe. Its methods need the cache to be alive; its destructor does not.
@@ -49,7 +51,7 @@ class ManagedCache {
   // These do what their RPCs say.
   absl::Status Append(const v1::AppendRequest& request, v1::Step& step);
   absl::Status Cancel(uint64_t ticket, v1::CancelResponse& response);
-  absl::Status Commit(const v1::CommitRequest& request, CallerCheck check,
+  absl::Status Commit(Core& core, const v1::CommitRequest& request, CallerCheck check,
                       v1::CommitResponse& response);
   absl::Status Recover(const Scheduler& scheduler, CallerCheck check,
                        v1::RecoverResponse& response);
@@ -61,6 +63,7 @@ class ManagedCache {
   }
   absl::Status Write(uint64_t offset, const void* data, size_t bytes);
   absl::Status Read(uint64_t offset, void* data, size_t bytes);
+  absl::Status MovePages(std::span<const Pools::Move> moves);
   // Sets the member at `offset` of each view's kernels::ViewRecord to 0.
   absl::Status ClearRecords(size_t offset);
   // Lets the next rows decide the FP8 scales, if `descriptor` holds the only rows that there are.
@@ -69,6 +72,11 @@ class ManagedCache {
   // Why a step that ended so must not count, or nothing.
   absl::StatusOr<std::string> Objection(kernels::StepOutcome outcome)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Commits a step that has ended, and tells the device of the later steps that this moves.
+  absl::Status Settle(const v1::CommitRequest& request, kernels::StepOutcome outcome,
+                      v1::CommitResponse& response) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Whether no process is left that could end the next step.
+  bool EngineIsDead(Core& core, const kernels::StepProgress& progress) const;
   void Describe(const SequenceTable::StepDescriptor& descriptor, v1::Step& step) const;
 
   const Cache& cache_;

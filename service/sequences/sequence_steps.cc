@@ -1,4 +1,4 @@
-// The steps of a SequenceTable. This is the path that runs for every token.
+// Scheduling a SequenceTable's steps. With the commits, this is the path that runs for every token.
 #include <algorithm>
 #include <utility>
 
@@ -74,9 +74,10 @@ absl::Status SequenceTable::CheckMember(const v1::AppendRequest& request, int i,
     return absl::InvalidArgumentError(
         absl::StrCat(field("sequences"), " names ", Quoted(sequence->key), " a second time"));
   }
-  if (!sequence->appendable) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        field("sequences"), " names ", Quoted(sequence->key), ", which is still being imported"));
+  if (!sequence->appendable || sequence->offloaded) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(field("sequences"), " names ", Quoted(sequence->key), ", which is ",
+                     sequence->offloaded ? "offloaded" : "still being imported"));
   }
   const uint32_t end = sequence->scheduled + request.tokens(i);
   if (request.tokens(i) == 0) {
@@ -90,7 +91,7 @@ absl::Status SequenceTable::CheckMember(const v1::AppendRequest& request, int i,
   }
   const uint32_t checkpoint = CheckpointOf(request, i);
   if (checkpoint == 0) return absl::OkStatus();
-  const uint32_t block = pools_[kContextPool].rule().page_tokens();
+  const uint32_t block = Block();
   if (checkpoint % block != 0 || checkpoint <= sequence->scheduled || checkpoint > end) {
     return absl::InvalidArgumentError(absl::StrCat(field("checkpoints"), " is ", checkpoint,
                                                    ", but must be a multiple of ", block, " from ",
@@ -103,31 +104,44 @@ absl::Status SequenceTable::CheckMember(const v1::AppendRequest& request, int i,
   return absl::OkStatus();
 }
 
+// Where the sequence ends if its uncommitted steps keep one token each of their drafts.
+uint32_t SequenceTable::LeastStart(const Sequence& sequence) const {
+  if (sequence.scheduled == sequence.committed.length) return sequence.scheduled;
+  const StepRequest& head = steps_[sequence.head_slot].descriptor.requests[sequence.head_member];
+  if (head.tokens > std::max(spec_.max_draft_tokens(), 1U)) return sequence.scheduled;
+  return std::max(head.least, sequence.committed.length) + 1;
+}
+
 // Lists the pages that the sequence reads or writes in the step, and notes in wanted_ the new ones.
 void SequenceTable::AddMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint,
-                              Step& step) {
+                              bool decodes, Step& step) {
   std::vector<PageEntry>& entries = step.descriptor.entries;
   const uint32_t first_entry = entries.size();
   for (uint32_t i = sequence.synced; i < sequence.context.size(); ++i) {
     entries.push_back({.index = i, .pool = kContextPool, .page = sequence.context[i]});
   }
+  const bool at_every_block = sequence.content.salt.has_value() && prefixes_.needs_points();
   step.members.push_back({.id = sequence.id,
                           .epoch = sequence.epoch,
                           .first_held = static_cast<uint32_t>(entries.size()),
                           .checkpoint = checkpoint,
+                          .at_every_block = at_every_block,
                           .earlier_slot = sequence.head_slot,
                           .earlier_member = sequence.head_member});
 
   const uint32_t start = sequence.scheduled;
   const uint32_t end = start + tokens;
+  // A longer step keeps state only at its end, which must therefore be known.
+  const bool keeps_all = tokens <= std::max(spec_.max_draft_tokens(), 1U);
+  const uint32_t least = decodes && keeps_all ? LeastStart(sequence) : start;
   const bool at_rest = start == sequence.committed.length;
   const std::span<const PageEntry> head =
       at_rest ? sequence.committed.entries
               : HeldBy(steps_[sequence.head_slot], sequence.head_member);
   auto old = head.begin();
   for (uint32_t p = 0; p < pools_.size(); ++p) {
-    const PoolRule& rule = pools_[p].rule();
-    const PoolRule::Range needed = rule.Needed(start);
+    const PoolRule& rule = pools_.rule(p);
+    const PoolRule::Range needed = rule.Needed(least, start);
     for (; old != head.end() && old->pool == p; ++old) {
       if (needed.Contains(old->index)) entries.push_back(*old);
     }
@@ -144,10 +158,12 @@ void SequenceTable::AddMember(const Sequence& sequence, uint32_t tokens, uint32_
         entries.push_back({.index = next, .pool = p, .page = 0});
       }
     };
-    if (!pools_[p].state() || tokens <= spec_.max_draft_tokens()) {
+    if (!pools_.state(p) || keeps_all) {
       want({0, rule.Pages(end)});
     } else {
-      if (checkpoint != 0) want(rule.Needed(checkpoint));
+      for (uint32_t at = start / Block() * Block() + Block(); at < end; at += Block()) {
+        if (at == checkpoint || at_every_block) want(rule.Needed(at));
+      }
       want(rule.Needed(end));
     }
   }
@@ -156,6 +172,7 @@ void SequenceTable::AddMember(const Sequence& sequence, uint32_t tokens, uint32_
   step.descriptor.requests.push_back(
       {.row = Row(sequence.id),
        .start = start,
+       .least = least,
        .tokens = tokens,
        .first_token = header.tokens,
        .first_entry = first_entry,
@@ -170,7 +187,7 @@ void SequenceTable::TakePages(Step& step) {
   for (const Wanted& wanted : wanted_) descriptor.entries[wanted.entry].page = 0;
   for (uint32_t i = 0; i < step.members.size(); ++i) {
     for (const PageEntry& entry : HeldBy(step, i)) {
-      if (entry.page != 0) pools_[entry.pool].Ref(entry.page);
+      if (entry.page != 0) pools_.Ref(entry.pool, entry.page);
     }
     Sequence& sequence = sequences_[descriptor.requests[i].row];
     sequence.scheduled += descriptor.requests[i].tokens;
@@ -178,10 +195,11 @@ void SequenceTable::TakePages(Step& step) {
     sequence.head_member = i;
     sequence.synced = sequence.context.size();
     sequence.origin = 0;
+    sequence.split.reset();
   }
   for (const Wanted& wanted : wanted_) {
     PageEntry& entry = descriptor.entries[wanted.entry];
-    entry.page = pools_[entry.pool].TakeForStep();
+    entry.page = pools_.Take(entry.pool, Pools::Writer::kStep);
     if (wanted.copy_of == 0) continue;
     descriptor.copies.push_back({.pool = entry.pool,
                                  .from = static_cast<uint32_t>(wanted.copy_of),
@@ -191,13 +209,10 @@ void SequenceTable::TakePages(Step& step) {
   descriptor.header.copies = descriptor.copies.size();
 }
 
-uint32_t SequenceTable::DecodeSequences(const v1::AppendRequest& request,
-                                        const StepDescriptor& step) const {
-  if (request.has_decode_sequences()) return request.decode_sequences();
-  const auto decodes = [&](const StepRequest& r) {
-    return r.tokens == 1 || (r.start > 0 && r.tokens <= spec_.max_draft_tokens());
-  };
-  return std::ranges::find_if_not(step.requests, decodes) - step.requests.begin();
+// Whether member `i` decodes, if all before it do.
+bool SequenceTable::Decodes(const v1::AppendRequest& request, int i, uint32_t start) const {
+  if (request.has_decode_sequences()) return std::cmp_less(i, request.decode_sequences());
+  return request.tokens(i) == 1 || (start > 0 && request.tokens(i) <= spec_.max_draft_tokens());
 }
 
 absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::AppendAgain(
@@ -208,7 +223,8 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::AppendAgain(
               std::cmp_equal(request.sequences_size(), header.sequences) &&
               std::max(request.pad_tokens(), header.tokens) == header.padded_tokens &&
               std::max(request.pad_sequences(), header.sequences) == header.padded_sequences &&
-              DecodeSequences(request, step.descriptor) == step.descriptor.decode_sequences;
+              (!request.has_decode_sequences() ||
+               request.decode_sequences() == step.descriptor.decode_sequences);
   for (int i = 0; same && i < request.sequences_size(); ++i) {
     same = request.sequences(i) == step.members[i].id &&
            request.tokens(i) == step.descriptor.requests[i].tokens &&
@@ -217,6 +233,35 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::AppendAgain(
   if (same) return &step.descriptor;
   return absl::FailedPreconditionError(
       absl::StrCat("step is ", request.step(), ", but the next step is ", last_step_ + 1));
+}
+
+absl::Status SequenceTable::Draft(const v1::AppendRequest& request) {
+  ++appends_;
+  StepDescriptor& descriptor = draft_.descriptor;
+  const uint64_t cancelled = Slot(request.step()).descriptor.header.ticket;
+  descriptor.header = {
+      .step = request.step(),
+      .ticket = cancelled % kAttempt == request.step() ? cancelled + kAttempt : request.step(),
+      .sequences = static_cast<uint32_t>(request.sequences_size())};
+  descriptor.requests.clear();
+  descriptor.entries.clear();
+  descriptor.copies.clear();
+  descriptor.decode_sequences = 0;
+  draft_.members.clear();
+  wanted_.clear();
+  for (int i = 0; i < request.sequences_size(); ++i) {
+    Sequence* sequence = Lookup(request.sequences(i));
+    ABSL_RETURN_IF_ERROR(CheckMember(request, i, sequence));
+    sequence->seen = appends_;
+    const bool decodes =
+        std::cmp_equal(descriptor.decode_sequences, i) && Decodes(request, i, sequence->scheduled);
+    descriptor.decode_sequences += decodes ? 1 : 0;
+    AddMember(*sequence, request.tokens(i), CheckpointOf(request, i), decodes, draft_);
+  }
+  descriptor.header.padded_sequences =
+      std::max(descriptor.header.sequences, request.pad_sequences());
+  descriptor.header.padded_tokens = std::max(descriptor.header.tokens, request.pad_tokens());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::Append(
@@ -229,33 +274,12 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::Append(
         last_committed_ + 1, ", or call Recover if the engine is gone"));
   }
 
-  ++appends_;
-  StepDescriptor& descriptor = draft_.descriptor;
-  const uint64_t cancelled = Slot(request.step()).descriptor.header.ticket;
-  descriptor.header = {
-      .step = request.step(),
-      .ticket = cancelled % kAttempt == request.step() ? cancelled + kAttempt : request.step(),
-      .sequences = static_cast<uint32_t>(request.sequences_size())};
-  descriptor.requests.clear();
-  descriptor.entries.clear();
-  descriptor.copies.clear();
-  draft_.members.clear();
-  wanted_.clear();
-  for (int i = 0; i < request.sequences_size(); ++i) {
-    Sequence* sequence = Lookup(request.sequences(i));
-    ABSL_RETURN_IF_ERROR(CheckMember(request, i, sequence));
-    sequence->seen = appends_;
-    AddMember(*sequence, request.tokens(i), CheckpointOf(request, i), draft_);
-  }
-  descriptor.header.padded_sequences =
-      std::max(descriptor.header.sequences, request.pad_sequences());
-  descriptor.header.padded_tokens = std::max(descriptor.header.tokens, request.pad_tokens());
-  descriptor.decode_sequences = DecodeSequences(request, descriptor);
-
-  ABSL_RETURN_IF_ERROR(CheckStepPages(descriptor));
+  ABSL_RETURN_IF_ERROR(Draft(request));
+  ABSL_RETURN_IF_ERROR(ReserveStepPages(request));
 
   TakePages(draft_);
   Step& step = Slot(++last_step_);
+  pools_.SetSteps(last_committed_, last_step_);
   std::swap(step, draft_);
   return &step.descriptor;
 }
@@ -277,7 +301,7 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::CheckCancel(
 
 void SequenceTable::CancelLast() {
   Step& step = Slot(last_step_--);
-  for (PagePool& pool : pools_) pool.Unschedule(last_step_);
+  pools_.SetSteps(last_committed_, last_step_);
   for (uint32_t i = 0; i < step.members.size(); ++i) {
     for (const PageEntry& entry : HeldBy(step, i)) Unref(entry);
     const Member& member = step.members[i];
@@ -288,115 +312,9 @@ void SequenceTable::CancelLast() {
     sequence->scheduled = step.descriptor.requests[i].start;
     sequence->head_slot = member.earlier_slot;
     sequence->head_member = member.earlier_member;
-    if (sequence->token_ids.size() > sequence->scheduled)
-      sequence->token_ids.resize(sequence->scheduled);
+    CutContent(*sequence, sequence->scheduled);
   }
   step.descriptor.header.step = 0;
-}
-
-absl::StatusOr<bool> SequenceTable::CheckCommit(const v1::CommitRequest& request) const {
-  const Step& step = steps_[request.step() % kernels::kStepSlots];
-  if (request.step() == 0 || request.step() > last_step_) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("step is ", request.step(), ", which has not been scheduled"));
-  }
-  if (request.step() <= last_committed_) {
-    if (step.descriptor.header.step == request.step()) return false;
-    return absl::AlreadyExistsError(
-        absl::StrCat("step is ", request.step(), ", which was settled long ago"));
-  }
-  if (request.step() != last_committed_ + 1) {
-    return absl::FailedPreconditionError(absl::StrCat("step is ", request.step(), ", but step ",
-                                                      last_committed_ + 1,
-                                                      " must be committed first"));
-  }
-  if (request.accepted().empty()) return true;
-  ABSL_RETURN_IF_ERROR(CheckCount("accepted", request.accepted_size(), step.members.size()));
-  for (int i = 0; i < request.accepted_size(); ++i) {
-    const uint32_t accepted = request.accepted(i);
-    const uint32_t tokens = step.descriptor.requests[i].tokens;
-    if (accepted == 0 || accepted == tokens) continue;
-    if (accepted < tokens && tokens <= spec_.max_draft_tokens()) continue;
-    return absl::InvalidArgumentError(absl::StrCat(
-        "accepted[", i, "] is ", accepted, ", but the sequence has ", tokens, " new tokens",
-        accepted > tokens ? ""
-                          : absl::StrCat("; more than the cache's max_draft_tokens of ",
-                                         spec_.max_draft_tokens(), " count whole or not at all")));
-  }
-  return true;
-}
-
-// Moves the step's references to the sequence, and drops those that it does not need at `length`.
-void SequenceTable::Accept(Sequence& sequence, std::span<const PageEntry> held, uint32_t length) {
-  Clear(sequence.previous);
-  sequence.previous.length = sequence.committed.length;
-  sequence.previous.entries.swap(sequence.committed.entries);
-  sequence.committed.length = length;
-  const Ranges needed = Needed(length);
-  const uint32_t full_pages = pools_[kContextPool].rule().Index(length);
-  for (const PageEntry& entry : held) {
-    if (needed[entry.pool].Contains(entry.index)) {
-      sequence.committed.entries.push_back(entry);
-    } else if (entry.pool == kContextPool && entry.index < full_pages) {
-      sequence.context.push_back(entry.page);
-    } else {
-      Unref(entry);
-    }
-  }
-  sequence.synced = full_pages;
-  sequence.owns_tail = true;
-}
-
-absl::Status SequenceTable::Commit(const v1::CommitRequest& request, bool aborted,
-                                   v1::CommitResponse& response, std::string_view why) {
-  ABSL_ASSIGN_OR_RETURN(const bool pending, CheckCommit(request));
-  Step& step = Slot(request.step());
-  if (pending) {
-    step.failure =
-        aborted ? absl::AbortedError(absl::StrCat("step ", request.step(), " ", why,
-                                                  "; its sequences are at their last commit"))
-                : absl::OkStatus();
-    step.result.Clear();
-    for (uint32_t i = 0; i < step.members.size(); ++i) {
-      const Member& member = step.members[i];
-      const StepRequest& asked = step.descriptor.requests[i];
-      const std::span<const PageEntry> held = HeldBy(step, i);
-      Sequence* sequence = Lookup(member.id);
-      const bool live = sequence != nullptr && sequence->epoch == member.epoch;
-      uint32_t accepted = request.accepted().empty() ? asked.tokens : request.accepted(i);
-      if (aborted || !live) accepted = 0;
-
-      if (accepted == 0) {
-        for (const PageEntry& entry : held) Unref(entry);
-      } else {
-        if (member.checkpoint != 0 && member.checkpoint <= asked.start + accepted) {
-          sequence->checkpoints.emplace(member.checkpoint, Select(held, member.checkpoint));
-        }
-        Accept(*sequence, held, asked.start + accepted);
-      }
-      if (live && accepted < asked.tokens) VoidSteps(*sequence);
-      // A step that failed may not have begun, and so not have filled the device's page table.
-      if (aborted && sequence != nullptr) sequence->synced = 0;
-      if (!live) step.result.add_dropped(i);
-      step.result.add_lengths(sequence != nullptr ? sequence->committed.length : 0);
-    }
-    ++last_committed_;
-    failed_steps_ += aborted ? 1 : 0;
-  }
-  ABSL_RETURN_IF_ERROR(step.failure);
-  response = step.result;
-  return absl::OkStatus();
-}
-
-uint32_t SequenceTable::Recover() {
-  const uint32_t dropped = last_step_ - last_committed_;
-  v1::CommitRequest request;
-  v1::CommitResponse response;
-  while (last_committed_ < last_step_) {
-    request.set_step(last_committed_ + 1);
-    Commit(request, /*aborted=*/true, response).IgnoreError();
-  }
-  return dropped;
 }
 
 }  // namespace attnprep::service

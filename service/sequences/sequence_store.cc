@@ -8,12 +8,6 @@
 
 namespace attnprep::service {
 
-SequenceStore::State::State(const Cache& cache, runtime::Stream& stream)
-    : weights(cache, stream, [this] {
-        return managed != nullptr &&
-               managed->WithTable([](const SequenceTable& table) { return table.HasTokens(); });
-      }) {}
-
 SequenceStore::SequenceStore(Core& core) : core_(core), steps_(core.metrics()) {}
 
 absl::StatusOr<std::unique_ptr<SequenceStore>> SequenceStore::Create(Core& core) {
@@ -28,10 +22,11 @@ absl::StatusOr<SequenceStore::Handle> SequenceStore::Open(std::shared_ptr<Cache>
     return Handle{std::move(cache), it->second};
   }
   std::erase_if(states_, [](const auto& entry) { return entry.first.expired(); });
-  auto state = std::make_shared<State>(*cache, *stream_);
+  std::unique_ptr<ManagedCache> managed;
   if (cache->model() != nullptr && cache->model()->spec().managed()) {
-    ABSL_ASSIGN_OR_RETURN(state->managed, ManagedCache::Create(*cache, *stream_, steps_));
+    ABSL_ASSIGN_OR_RETURN(managed, ManagedCache::Create(*cache, *stream_, steps_));
   }
+  auto state = std::make_shared<State>(*cache, *stream_, std::move(managed));
   states_.emplace(cache, state);
   return Handle{std::move(cache), std::move(state)};
 }

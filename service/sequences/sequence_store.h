@@ -22,7 +22,8 @@ namespace attnprep::service {
 class SequenceStore {
  public:
   struct State {
-    State(const Cache& cache, runtime::Stream& stream);
+    State(const Cache& cache, runtime::Stream& stream, std::unique_ptr<ManagedCache> given)
+        : managed(std::move(given)), weights(cache, stream, managed.get()) {}
 
     std::unique_ptr<ManagedCache> managed;  // Null unless the cache is managed.
     WeightsRecord weights;

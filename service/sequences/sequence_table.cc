@@ -1,4 +1,4 @@
-// The life of sequences. sequence_steps.cc has the steps, and sequence_exports.cc the transfers.
+// The life of sequences. Each other sequence_*.cc has one more part of SequenceTable.
 #include "service/sequences/sequence_table.h"
 
 #include <algorithm>
@@ -7,7 +7,6 @@
 #include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "base/text.h"
 
 namespace attnprep::service {
@@ -16,22 +15,14 @@ namespace {
 using kernels::kContextPool;
 using kernels::PageEntry;
 
-constexpr uint64_t kCreated = 1;  // The origin of a sequence from Create. 0 matches no request.
-
-// Not RESOURCE_EXHAUSTED, which tells a scheduler to wait for pages.
-absl::Status NeverFits(std::string_view what, uint32_t pages, const PagePool& pool) {
-  return absl::OutOfRangeError(absl::StrCat(
-      what, " ", pages, " pages of pool \"", pool.name(), "\", which has ", pool.capacity(),
-      " in all, so it can never fit; create the cache with a larger budget_bytes"));
-}
-
 }  // namespace
 
-SequenceTable::SequenceTable(const v1::Model& model, uint64_t first_serial)
-    : spec_(model.spec()), sequences_(spec_.max_sequences()), serial_(first_serial) {
-  for (const v1::Pool& pool : model.pools()) {
-    pools_.emplace_back(pool.name(), PoolRule::Of(pool), pool.state(), pool.pages());
-  }
+SequenceTable::SequenceTable(const v1::Model& model, uint64_t first_serial, Mover mover)
+    : spec_(model.spec()),
+      mover_(std::move(mover)),
+      pools_(model),
+      sequences_(spec_.max_sequences()),
+      serial_(first_serial) {
   for (uint32_t row = sequences_.size(); row-- > 0;) free_rows_.push_back(row);
 }
 
@@ -45,9 +36,11 @@ absl::Status SequenceTable::Unknown(std::string_view field, uint64_t id) {
 absl::StatusOr<SequenceTable::Sequence*> SequenceTable::Settled(uint64_t id) {
   Sequence* sequence = Lookup(id);
   if (sequence == nullptr) return Unknown("sequence", id);
-  if (!sequence->arriving) return sequence;
+  if (!sequence->arriving && !sequence->offloaded) return sequence;
   return absl::FailedPreconditionError(
-      absl::StrCat("sequence ", Quoted(sequence->key), " is still being imported"));
+      absl::StrCat("sequence ", Quoted(sequence->key),
+                   sequence->offloaded ? " is offloaded; import its own pages first"
+                                       : " is still being imported"));
 }
 
 std::optional<uint64_t> SequenceTable::Repeated(std::string_view key, uint64_t origin) const {
@@ -79,12 +72,6 @@ SequenceTable::Sequence& SequenceTable::Add(std::string_view key, uint64_t origi
   return sequences_[row] = {.id = ++serial_ << 16 | row, .key = std::string(key), .origin = origin};
 }
 
-absl::StatusOr<uint64_t> SequenceTable::Create(std::string_view key) {
-  if (const auto id = Repeated(key, kCreated)) return *id;
-  ABSL_RETURN_IF_ERROR(CheckNewKey(key));
-  return Add(key, kCreated).id;
-}
-
 absl::StatusOr<uint64_t> SequenceTable::Find(std::string_view key) const {
   const auto it = rows_by_key_.find(key);
   if (it != rows_by_key_.end()) return sequences_[it->second].id;
@@ -101,6 +88,7 @@ v1::Sequence SequenceTable::Describe(uint64_t id) const {
   description.set_previous_length(sequence.previous.length);
   for (const auto& [length, point] : sequence.checkpoints) description.add_checkpoints(length);
   description.set_arriving(sequence.arriving);
+  description.set_offloaded(sequence.offloaded);
   return description;
 }
 
@@ -122,36 +110,15 @@ void SequenceTable::Clear(ResumePoint& point) {
 
 void SequenceTable::Shorten(Sequence& sequence, uint32_t pages) {
   for (; sequence.context.size() > pages; sequence.context.pop_back()) {
-    pools_[kContextPool].Unref(sequence.context.back(), last_step_);
+    pools_.Unref(kContextPool, sequence.context.back());
   }
   sequence.synced = std::min(sequence.synced, pages);
 }
 
-void SequenceTable::VoidSteps(Sequence& sequence) {
+void SequenceTable::VoidSteps(Sequence& sequence) const {
   ++sequence.epoch;
   sequence.scheduled = sequence.committed.length;
-  if (sequence.token_ids.size() > sequence.scheduled) sequence.token_ids.resize(sequence.scheduled);
-}
-
-absl::Status SequenceTable::RecordTokens(const v1::RecordTokensRequest& request) {
-  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(request.sequence()));
-  std::vector<uint32_t>& ids = sequence->token_ids;
-  const uint64_t end = uint64_t{request.start()} + request.token_ids_size();
-  if (request.start() > ids.size() || end > sequence->scheduled) {
-    return absl::OutOfRangeError(absl::StrCat("token_ids are for the positions from ",
-                                              request.start(), " to below ", end,
-                                              ", but the sequence has ", sequence->scheduled,
-                                              " tokens, of which ", ids.size(), " are recorded"));
-  }
-  ids.resize(std::max<uint64_t>(ids.size(), end));
-  std::ranges::copy(request.token_ids(), ids.begin() + request.start());
-  return absl::OkStatus();
-}
-
-std::span<const uint32_t> SequenceTable::TokenIds(uint64_t id) const {
-  const Sequence& sequence = sequences_[Row(id)];
-  return {sequence.token_ids.data(),
-          std::min<size_t>(sequence.token_ids.size(), sequence.committed.length)};
+  CutContent(sequence, sequence.scheduled);
 }
 
 bool SequenceTable::HasTokens() const {
@@ -160,13 +127,35 @@ bool SequenceTable::HasTokens() const {
   });
 }
 
+void SequenceTable::ForPages(Sequence& sequence,
+                             absl::FunctionRef<void(uint32_t, int32_t&)> visit) {
+  const auto of_point = [&](ResumePoint& point) {
+    for (PageEntry& entry : point.entries) visit(entry.pool, entry.page);
+  };
+  for (int32_t& page : sequence.context) visit(kContextPool, page);
+  of_point(sequence.committed);
+  of_point(sequence.previous);
+  for (auto& [length, point] : sequence.checkpoints) of_point(point);
+  for (uint32_t p = 0; p < sequence.shared.size(); ++p) {
+    for (LivePage& live : sequence.shared[p]) visit(p, live.page);
+  }
+}
+
+// The points keep their lengths.
+void SequenceTable::DropPages(Sequence& sequence) {
+  Shorten(sequence, 0);
+  ForPages(sequence, [this](uint32_t pool, int32_t page) { pools_.Unref(pool, page); });
+  sequence.committed.entries.clear();
+  sequence.previous.entries.clear();
+  for (auto& [length, point] : sequence.checkpoints) point.entries.clear();
+  sequence.shared.clear();
+}
+
 bool SequenceTable::Release(uint64_t id) {
   Sequence* sequence = Lookup(id);
   if (sequence == nullptr) return false;
-  Shorten(*sequence, 0);
-  Clear(sequence->committed);
-  Clear(sequence->previous);
-  for (auto& [length, point] : sequence->checkpoints) Clear(point);
+  Retire(*sequence);
+  DropPages(*sequence);
   rows_by_key_.erase(sequence->key);
   *sequence = {};
   free_rows_.push_back(Row(id));
@@ -175,24 +164,23 @@ bool SequenceTable::Release(uint64_t id) {
 
 SequenceTable::Ranges SequenceTable::Needed(uint32_t length) const {
   Ranges ranges = {};
-  for (size_t p = 0; p < pools_.size(); ++p) ranges[p] = pools_[p].rule().Needed(length);
+  for (uint32_t p = 0; p < pools_.size(); ++p) ranges[p] = pools_.rule(p).Needed(length);
   return ranges;
 }
 
-SequenceTable::ResumePoint SequenceTable::Select(std::span<const PageEntry> entries,
-                                                 uint32_t length) {
+ResumePoint SequenceTable::Select(std::span<const PageEntry> entries, uint32_t length) {
   const Ranges needed = Needed(length);
   ResumePoint point = {.length = length};
   for (const PageEntry& entry : entries) {
     if (!needed[entry.pool].Contains(entry.index)) continue;
     point.entries.push_back(entry);
-    pools_[entry.pool].Ref(entry.page);
+    pools_.Ref(entry.pool, entry.page);
   }
   return point;
 }
 
-absl::StatusOr<SequenceTable::ResumePoint> SequenceTable::ResumePointAt(const Sequence& sequence,
-                                                                        uint32_t length) {
+absl::StatusOr<ResumePoint> SequenceTable::ResumePointAt(const Sequence& sequence,
+                                                         uint32_t length) {
   const ResumePoint& committed = sequence.committed;
   if (length > committed.length) {
     return absl::OutOfRangeError(absl::StrCat("length is ", length, ", but the sequence has ",
@@ -211,7 +199,7 @@ absl::StatusOr<SequenceTable::ResumePoint> SequenceTable::ResumePointAt(const Se
   if (below->length == length) return Select(below->entries, length);
 
   if (pools_.size() == 1) {
-    const uint32_t index = pools_[kContextPool].rule().Index(length);
+    const uint32_t index = length / Block();
     if (index == sequence.context.size()) return Select(committed.entries, length);
     const PageEntry entry = {.index = index, .pool = kContextPool, .page = sequence.context[index]};
     return Select({&entry, 1}, length);
@@ -235,13 +223,12 @@ absl::StatusOr<uint64_t> SequenceTable::Fork(uint64_t id, std::string_view key,
   Sequence& child = Add(key, origin);
   child.owns_tail = false;
   child.scheduled = point.length;
-  PagePool& context = pools_[kContextPool];
-  child.context.assign(parent->context.begin(),
-                       parent->context.begin() + context.rule().Index(point.length));
-  for (const int32_t page : child.context) context.Ref(page);
-  const std::span<const uint32_t> ids = TokenIds(id);
-  child.token_ids.assign(ids.begin(), ids.begin() + std::min<size_t>(ids.size(), point.length));
+  child.context.assign(parent->context.begin(), parent->context.begin() + point.length / Block());
+  for (const int32_t page : child.context) pools_.Ref(kContextPool, page);
+  child.content = parent->content;
+  CutContent(child, point.length);
   child.committed = std::move(point);
+  Publish(child);
   return child.id;
 }
 
@@ -249,7 +236,8 @@ absl::Status SequenceTable::Truncate(uint64_t id, uint32_t length) {
   ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
   if (length != sequence->committed.length) {
     ABSL_ASSIGN_OR_RETURN(ResumePoint point, ResumePointAt(*sequence, length));
-    Shorten(*sequence, pools_[kContextPool].rule().Index(length));
+    prefixes_.Leave(sequence->tip);
+    Shorten(*sequence, length / Block());
     Clear(sequence->committed);
     Clear(sequence->previous);
     auto& checkpoints = sequence->checkpoints;
@@ -260,8 +248,11 @@ absl::Status SequenceTable::Truncate(uint64_t id, uint32_t length) {
     sequence->committed = std::move(point);
     sequence->owns_tail = false;  // A fork may have the rows that follow.
     sequence->origin = 0;
+    sequence->split.reset();
   }
+  sequence->prompt = 0;
   VoidSteps(*sequence);
+  Publish(*sequence);
   return absl::OkStatus();
 }
 
@@ -274,56 +265,21 @@ absl::Status SequenceTable::Pin(uint64_t id, uint32_t length) {
   }
   ABSL_ASSIGN_OR_RETURN(ResumePoint point, ResumePointAt(*sequence, length));
   sequence->checkpoints.emplace(length, std::move(point));
+  sequence->split.reset();
   return absl::OkStatus();
 }
 
 absl::Status SequenceTable::Unpin(uint64_t id, uint32_t length) {
   ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
-  if (auto node = sequence->checkpoints.extract(length)) Clear(node.mapped());
+  if (auto node = sequence->checkpoints.extract(length)) {
+    Clear(node.mapped());
+    sequence->split.reset();
+  }
   return absl::OkStatus();
 }
 
-absl::Status SequenceTable::CheckPages(const std::array<uint32_t, kernels::kMaxPools>& wanted,
-                                       bool idle) const {
-  std::vector<std::string> problems;
-  for (size_t p = 0; p < pools_.size(); ++p) {
-    const uint32_t free = idle ? pools_[p].idle(last_committed_) : pools_[p].free();
-    if (wanted[p] <= free) continue;
-    if (wanted[p] > pools_[p].capacity()) return NeverFits("this takes", wanted[p], pools_[p]);
-    problems.push_back(absl::StrCat("pool \"", pools_[p].name(), "\" is missing ", wanted[p] - free,
-                                    " (needs ", wanted[p], ", has ", free, " free of ",
-                                    pools_[p].capacity(), ")"));
-  }
-  if (problems.empty()) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("out of pages: ", absl::StrJoin(problems, "; ")));
-}
-
-absl::Status SequenceTable::CheckStepPages(const StepDescriptor& descriptor) const {
-  std::array<uint32_t, kernels::kMaxPools> counts = {};
-  for (const Wanted& wanted : wanted_) ++counts[descriptor.entries[wanted.entry].pool];
-  absl::Status status = CheckPages(counts, /*idle=*/false);
-  if (!absl::IsResourceExhausted(status)) return status;
-  const PagePool& context = pools_[kContextPool];
-  for (const kernels::StepRequest& request : descriptor.requests) {
-    const Sequence& sequence = sequences_[request.row];
-    // Until its next commit, a sequence that has to copy its last page holds both.
-    const bool twice = !sequence.owns_tail && request.start == sequence.committed.length &&
-                       request.start % context.rule().page_tokens() != 0;
-    const uint32_t end = request.start + request.tokens;
-    const uint32_t pages = context.rule().Pages(end) + (twice ? 1 : 0);
-    if (pages <= context.capacity()) continue;
-    return NeverFits(absl::StrCat("at ", end, " tokens, ", Quoted(sequence.key), " takes"), pages,
-                     context);
-  }
-  return status;
-}
-
 void SequenceTable::Report(v1::CacheStatus& status) const {
-  for (int p = 0; p < status.pools_size(); ++p) {
-    status.mutable_pools(p)->set_pages(pools_[p].capacity());
-    status.mutable_pools(p)->set_used_pages(pools_[p].capacity() - pools_[p].free());
-  }
+  pools_.Report(status);
   status.set_managed(true);
   status.set_sequences(rows_by_key_.size());
   for (const auto& [key, row] : rows_by_key_) {

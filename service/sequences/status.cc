@@ -24,17 +24,19 @@ void SetGauges(Core& core, SequenceStore& store) {
   set("sequence_checkpoints", "Their pinned checkpoints.", &v1::CacheStatus::checkpoints);
   set("uncommitted_steps", "Steps that are scheduled and not committed.",
       &v1::CacheStatus::uncommitted_steps);
-  std::vector<std::pair<prometheus::Labels, double>> pages, used;
+  std::vector<std::pair<prometheus::Labels, double>> pages, used, cached;
   for (const v1::CacheStatus& cache : status->caches()) {
     if (!cache.managed()) continue;
     for (const v1::PoolStatus& pool : cache.pools()) {
       const prometheus::Labels labels = {{"cache", cache.name()}, {"pool", pool.name()}};
       pages.emplace_back(labels, pool.pages());
       used.emplace_back(labels, pool.used_pages());
+      cached.emplace_back(labels, pool.cached_pages());
     }
   }
   core.metrics().SetGauges("pool_pages", "Pages that managed caches can hand out.", pages);
   core.metrics().SetGauges("pool_used_pages", "Those that are in use.", used);
+  core.metrics().SetGauges("pool_cached_pages", "Those that only hold prefixes.", cached);
 }
 
 }  // namespace

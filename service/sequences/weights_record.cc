@@ -73,9 +73,8 @@ v1::WeightsIdentity IdentityOf(const WeightValues& values) {
   return identity;
 }
 
-WeightsRecord::WeightsRecord(const Cache& cache, runtime::Stream& stream,
-                             std::function<bool()> has_tokens)
-    : cache_(cache), stream_(stream), has_tokens_(std::move(has_tokens)) {
+WeightsRecord::WeightsRecord(const Cache& cache, runtime::Stream& stream, ManagedCache* managed)
+    : cache_(cache), stream_(stream), managed_(managed) {
   if (cache.model() == nullptr) return;
   for (const v1::Layer& layer : cache.model()->layers()) {
     for (const std::string& weight : layer.weights()) {
@@ -121,9 +120,24 @@ absl::Status WeightsRecord::Restore(const WeightValues& values,
   return stream_.Synchronize();
 }
 
-bool WeightsRecord::Holds() const { return !admitted_.expired() || has_tokens_(); }
+bool WeightsRecord::Holds() const {
+  return !admitted_.expired() ||
+         (managed_ != nullptr &&
+          managed_->WithTable([](const SequenceTable& table) { return table.HasRows(); }));
+}
 
-absl::Status WeightsRecord::Refusal(std::string_view conflict) const {
+absl::Status WeightsRecord::Allow(const v1::WeightsIdentity& weights) {
+  const std::string conflict = Conflict(record_, weights);
+  if (conflict.empty()) return absl::OkStatus();
+  const auto forget = [](SequenceTable& table) {
+    if (!table.HasTokens()) table.ForgetPrefixes();
+    return !table.HasRows();
+  };
+  if (admitted_.expired() && managed_ != nullptr && managed_->WithTable(forget)) {
+    record_.Clear();
+    binding_ = false;
+    return absl::OkStatus();
+  }
   return absl::FailedPreconditionError(absl::StrCat(
       "the sequences of cache ", Quoted(cache_.name()), " were made by other weights: ", conflict,
       ". Release them, or call DeclareWeights with keep_sequences"));
@@ -139,9 +153,7 @@ absl::Status WeightsRecord::Refresh() {
   now.set_id(declared_);
   if (!holds || !binding_) record_.Clear();
   binding_ = holds;
-  if (const std::string conflict = Conflict(record_, now); !conflict.empty()) {
-    return Refusal(conflict);
-  }
+  ABSL_RETURN_IF_ERROR(Allow(now));
   Learn(now, record_);
   return absl::OkStatus();
 }
@@ -154,11 +166,12 @@ absl::Status WeightsRecord::Declare(const std::string& id, bool keep_sequences) 
   v1::WeightsIdentity named;
   named.set_id(id);
   const absl::MutexLock lock(mutex_);
+  if (keep_sequences && managed_ != nullptr) {
+    managed_->WithTable([](SequenceTable& table) { table.ForgetPrefixes(/*for_good=*/true); });
+  }
   if (keep_sequences || !Holds()) binding_ = false;
   if (!binding_) record_.Clear();
-  if (const std::string conflict = Conflict(record_, named); !conflict.empty()) {
-    return Refusal(conflict);
-  }
+  ABSL_RETURN_IF_ERROR(Allow(named));
   Learn(named, record_);
   declared_ = id;
   trusted_ = false;
@@ -180,8 +193,7 @@ absl::Status WeightsRecord::CheckWrite(std::span<const std::byte> to, std::strin
   const absl::MutexLock lock(mutex_);
   trusted_ = false;
   if (!binding_ || !Holds()) return absl::OkStatus();
-  const std::string conflict = Conflict(record_, IdentityOf(written));
-  return conflict.empty() ? absl::OkStatus() : Refusal(conflict);
+  return Allow(IdentityOf(written));
 }
 
 void WeightsRecord::Doubt() {

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -16,6 +15,7 @@
 #include "attnprep/v1/transfer.pb.h"
 #include "runtime/device.h"
 #include "service/cache/cache.h"
+#include "service/sequences/managed_cache.h"
 
 namespace attnprep::service {
 
@@ -39,7 +39,8 @@ class WeightsRecord {
   using Admission = std::shared_ptr<const bool>;
 
   // `stream` never waits for a client.
-  WeightsRecord(const Cache& cache, runtime::Stream& stream, std::function<bool()> has_tokens);
+  // `managed` is null unless the cache is.
+  WeightsRecord(const Cache& cache, runtime::Stream& stream, ManagedCache* managed);
 
   // As DeclareWeights.
   absl::Status Declare(const std::string& id, bool keep_sequences);
@@ -66,11 +67,13 @@ class WeightsRecord {
   bool Holds() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Brings the record up to date with the slab, or says how they conflict.
   absl::Status Refresh() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Refusal(std::string_view conflict) const;
+  // Refuses weights that conflict with the record, unless only cached prefixes are of that. Those
+  // then go, with the record.
+  absl::Status Allow(const v1::WeightsIdentity& weights) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Cache& cache_;
   runtime::Stream& stream_;
-  const std::function<bool()> has_tokens_;
+  ManagedCache* const managed_;
   std::map<std::string, std::span<std::byte>> places_;  // By stored name.
 
   absl::Mutex mutex_;

@@ -97,7 +97,7 @@ absl::Status Server::Init() {
   ExportStatusGauges(*core_, *sequences_);
   services_.push_back(NewAttnPrepService(*core_, *sequences_));
   services_.push_back(NewSequenceService(*core_, *transfers_));
-  services_.push_back(NewPrefixService(*core_));
+  services_.push_back(NewPrefixService(*core_, *sequences_));
   services_.push_back(NewAdminService(*core_, [this](bool drained) { SetDrained(drained); }));
   ABSL_ASSIGN_OR_RETURN(services_.emplace_back(), NewPlanService(*core_));
   ABSL_RETURN_IF_ERROR(ServeMetrics());

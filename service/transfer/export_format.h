@@ -1,4 +1,4 @@
-// The prologue of an export: all that comes before its pages. docs/sequences.md has the format.
+// The prologue of an export: all that comes before its pages. docs/transfers.md has the format.
 #ifndef ATTNPREP_SERVICE_TRANSFER_EXPORT_FORMAT_H_
 #define ATTNPREP_SERVICE_TRANSFER_EXPORT_FORMAT_H_
 

@@ -68,7 +68,16 @@ absl::StatusOr<v1::WeightsIdentity> LoadWeights(const SequenceStore::Handle& han
 class SegmentLoader {
  public:
   SegmentLoader(TransferStore& store, const SequenceStore::Handle& handle, const Snapshot& snapshot)
-      : store_(store), handle_(handle), managed_(*handle.managed()), snapshot_(snapshot) {}
+      : store_(store), handle_(handle), managed_(*handle.managed()), snapshot_(snapshot) {
+    Pools::Counts pages = {};
+    for (const v1::SnapshotSegment& segment : snapshot.index().segments()) {
+      for (int p = 0; p < std::min(segment.pools_size(), handle.cache->model()->pools_size());
+           ++p) {
+        pages[p] += segment.pools(p).indices_size();
+      }
+    }
+    managed_.WithTable([&](SequenceTable& table) { table.Expect(pages); });
+  }
   ~SegmentLoader() {
     for (const auto& [number, pages] : loaded_) Drop(pages);
   }

@@ -49,8 +49,13 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(TransferStore& store,
   } else {
     v1::ExportedSequence sequence;
     ABSL_ASSIGN_OR_RETURN(exporter->held_, handle.managed()->WithTable([&](SequenceTable& table) {
-      return table.Hold(source.sequence(), sequence);
+      return (table.*(source.own_pages() ? &SequenceTable::HoldOwn : &SequenceTable::Hold))(
+          source.sequence(), sequence);
     }));
+    if (sequence.has_split() && !source.own_pages()) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "sequence ", Quoted(sequence.key()), " is offloaded; import its own pages first"));
+    }
     ABSL_ASSIGN_OR_RETURN(layout, LayOutSequence(*handle.cache, exporter->held_));
     *layout.header.mutable_sequence() = std::move(sequence);
   }
@@ -148,7 +153,7 @@ absl::StatusOr<std::unique_ptr<Importer>> Importer::Open(TransferStore& store,
 Importer::~Importer() {
   if (!held_.empty()) {
     handle_.managed()->WithTable([&](SequenceTable& table) {
-      if (!finished_) table.Release(result_.sequence());
+      if (!finished_ && !returning_) table.Release(result_.sequence());
       table.Drop(held_);
     });
   } else if (!finished_ && prologue_bytes_ != 0 && !target_.pages().empty()) {
@@ -180,7 +185,7 @@ absl::Status Importer::Admit(const v1::WeightsIdentity& weights) {
 absl::Status Importer::CheckScales(const KvScales& scales) {
   if (scales.empty()) return absl::OkStatus();
   const auto unused = [](const SequenceTable& table) {
-    return !table.HasTokens() && !table.HasUncommittedSteps();
+    return !table.HasRows() && !table.HasUncommittedSteps();
   };
   if (handle_.managed() != nullptr && handle_.managed()->WithTable(unused)) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(const KvScales own,
@@ -197,12 +202,13 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::Weights
   v1::ExportedSequence sequence = std::move(*header.mutable_sequence());
   header.clear_sequence();
   if (!target_.key().empty()) sequence.set_key(target_.key());
+  if (target_.accept_other_weights()) sequence.clear_salt();  // No other must find such rows.
   origin_ = checksum;
   result_.set_length(sequence.length());
 
   ManagedCache& managed = *handle_.managed();
-  absl::StatusOr<SequenceTable::PageSet> needed =
-      managed.WithTable([&](const SequenceTable& table) { return table.PagesNeeded(sequence); });
+  absl::StatusOr<SequenceTable::PageSet> needed = managed.WithTable(
+      [&](const SequenceTable& table) { return table.PagesNeeded(sequence, /*own=*/true); });
   ABSL_RETURN_IF_ERROR(Prefixed("the export's ", needed.status()));
   ABSL_ASSIGN_OR_RETURN(layout_, LayOutSequence(*handle_.cache, *needed));
   ABSL_RETURN_IF_ERROR(CheckFits(header, layout_));
@@ -214,7 +220,13 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::Weights
         const std::optional<uint64_t> earlier = table.FindImported(sequence.key(), origin_);
         repeated_ = earlier.has_value();
         if (repeated_) return *earlier;
-        return table.Adopt(sequence, /*appendable=*/!target_.transfer().empty(), *needed);
+        if (!sequence.has_split()) {
+          return table.Adopt(sequence, /*appendable=*/!target_.transfer().empty(), *needed);
+        }
+        ABSL_ASSIGN_OR_RETURN(const uint64_t offloaded, table.FindOffloaded(sequence));
+        ABSL_RETURN_IF_ERROR(table.Take(*needed));
+        returning_ = sequence;
+        return offloaded;
       }));
   result_.set_sequence(id);
   if (sender_ != 0) store_.ProgressOf(handle_.cache).Identify(target_.transfer(), sender_, id);
@@ -223,7 +235,7 @@ absl::Status Importer::BeginSequence(v1::ExportHeader& header, const v1::Weights
     return absl::OkStatus();
   }
   held_ = *std::move(needed);
-  store_.sequences().KeyChanged(target_.cache(), sequence.key());
+  if (!returning_) store_.sequences().KeyChanged(target_.cache(), sequence.key());
   ABSL_ASSIGN_OR_RETURN(layout_, LayOutSequence(*handle_.cache, held_));
   return absl::OkStatus();
 }
@@ -338,8 +350,14 @@ absl::StatusOr<v1::ImportResponse> Importer::Finish() {
   if (prologue_bytes_ == 0 || position_ < layout_.vectors()) status_.Update(Truncated(bytes));
   ABSL_RETURN_IF_ERROR(status_);
   if (!held_.empty()) {
-    handle_.managed()->WithTable(
-        [&](SequenceTable& table) { table.Arrived(result_.sequence(), origin_); });
+    status_ = handle_.managed()->WithTable([&](SequenceTable& table) -> absl::Status {
+      if (returning_) {
+        ABSL_RETURN_IF_ERROR(table.Return(*returning_, held_));
+      }
+      table.Arrived(result_.sequence(), origin_);
+      return absl::OkStatus();
+    });
+    ABSL_RETURN_IF_ERROR(status_);
   }
   Signal(TransferProgress::kAllLayers);
   finished_ = true;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -102,6 +103,7 @@ class Importer {
   size_t verified_ = 0;    // Layers.
 
   SequenceTable::PageSet held_;
+  std::optional<v1::ExportedSequence> returning_;  // An offloaded one, which gets held_.
   uint64_t origin_ = 0;
   bool repeated_ = false;  // The sequence is there from an earlier call, so the pages are skipped.
   bool finished_ = false;

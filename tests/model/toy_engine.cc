@@ -254,7 +254,10 @@ std::vector<ToyEngine::Sight> ToyEngine::Run(const Batch& batch,
     LookInDecode(layer, batch, *shared, sights);
     LookInPrefill(layer, batch, options.chunk_bytes, sights);
   }
-  CHECK_OK(runner_.End());
+  v1::Tensor accepted =
+      runtime::DenseTensor(0, 0, v1::DATA_TYPE_INT32, {std::ssize(options.accepted)});
+  accepted.set_data(options.accepted.data(), std::span(options.accepted).size_bytes());
+  CHECK_OK(runner_.End(false, options.accepted.empty() ? nullptr : &accepted));
   return sights;
 }
 
@@ -262,6 +265,18 @@ std::vector<ToyEngine::Sight> ToyEngine::Run(const v1::Step& step,
                                              const std::vector<TokenIds>& tokens,
                                              const Options& options) {
   return Run(runner_.layers().BatchOf(step, options.decode_requests), tokens, options);
+}
+
+void ToyEngine::FillPages(char byte) {
+  constexpr uint64_t kPiece = 1 << 20;
+  const v1::Model& model = runner_.layers().model();
+  CHECK_GT(model.shared_bytes(), 0);
+  uint64_t at = std::ranges::max(model.pools(), {}, &v1::Pool::page_bytes).page_bytes();
+  for (; at < model.shared_bytes(); at += kPiece) {
+    const std::string piece(std::min(kPiece, model.shared_bytes() - at), byte);
+    CHECK_OK(client_->Write(
+        runner_.cache().slab().Tensor(v1::DATA_TYPE_UINT8, {std::ssize(piece)}, at), piece));
+  }
 }
 
 void ToyEngine::Extend(uint64_t sequence, const TokenIds& tokens, uint32_t checkpoint) {

@@ -42,7 +42,8 @@ class ToyEngine {
     bool look = false;
     uint32_t decode_requests = 0;
     uint64_t chunk_bytes = 0;
-    int layers = 1 << 20;  // With fewer than all, the step is left unfinished.
+    int layers = 1 << 20;           // With fewer than all, the step is left unfinished.
+    std::vector<int32_t> accepted;  // For EndStep.
   };
 
   // Opens the cache, or creates it and sets its weights.
@@ -65,6 +66,8 @@ class ToyEngine {
   // These schedule, run and commit a step of one sequence. Peek accepts none of it.
   void Extend(uint64_t sequence, const TokenIds& tokens, uint32_t checkpoint = 0);
   Sight Peek(uint64_t sequence, const TokenIds& tokens);
+  // Writes `byte` over all pages but those that are never handed out.
+  void FillPages(char byte);
   // What the layer's Prepare takes.
   Values Inputs(const v1::Layer& layer, const TokenIds& tokens) const;
 

@@ -2,6 +2,7 @@
 #include <deque>
 #include <map>
 #include <random>
+#include <ranges>
 #include <set>
 #include <sstream>
 
@@ -31,6 +32,12 @@ struct Expected {
     ++epoch;
   }
 
+  TokenIds Tokens() const {
+    TokenIds all;
+    for (const TokenIds& chunk : chunks) all.insert(all.end(), chunk.begin(), chunk.end());
+    return all;
+  }
+
   std::vector<TokenIds> chunks;
   uint32_t length = 0;
   uint32_t previous = 0;
@@ -52,15 +59,18 @@ class Driver {
 
   void Act() {
     const uint32_t dice = Below(100);
-    if (expected_.empty() || dice < 3) return Create();
-    if (dice < 33) return Append();
+    if (expected_.empty() || dice < 3) return static_cast<void>(Create());
+    if (dice < 6) return FindEarlier();
+    if (dice < 35) return Append();
     if (dice < 60) return Commit();
     if (dice < 66) return Cancel();
     if (dice < 71) return RunNext();
     if (dice < 72) return Crash();
     auto& [id, expected] = *std::next(expected_.begin(), Below(expected_.size()));
     Compare(id, expected);
-    if (dice < 79) return Fork(id, expected);
+    if (dice < 74) return Offload(id, expected);
+    if (dice < 76) return NextTurn(id, expected);
+    if (dice < 80) return Fork(id, expected);
     if (dice < 84) return Truncate(id, expected);
     if (dice < 88) return Pin(id, expected);
     if (dice < 92) return Copy(id, expected);
@@ -75,6 +85,8 @@ class Driver {
     }
     Drain();
     EXPECT_GE(verified_, 5);
+    EXPECT_GT(found_, 0);
+    EXPECT_GT(moved_, 0);
     const v1::CacheStatus status = Must(sequences_.Status());
     for (const v1::PoolStatus& pool : status.pools())
       EXPECT_EQ(pool.used_pages(), 0) << pool.name();
@@ -86,6 +98,8 @@ class Driver {
     std::vector<Sequences::Tokens> batch;
     std::vector<TokenIds> tokens;
     std::vector<int> epochs;
+    std::vector<int32_t> told;   // What the engine has kept, if it says.
+    std::set<size_t> misplaced;  // Members that ran behind tokens which were then lost.
     bool ran = false;
   };
 
@@ -94,6 +108,11 @@ class Driver {
   bool HasRoom() const { return expected_.size() < kMostSequences; }
   TokenIds NewTokens(uint32_t count) { return Ids((last_id_ += count) - count + 1, count); }
 
+  bool IsShort(uint32_t count) const { return count <= model_.spec().max_draft_tokens(); }
+  uint32_t SomeOf(uint32_t count) {
+    return Below(3) > 0 ? count : IsShort(count) ? Below(count) : 0;
+  }
+
   uint32_t ResumePoint(const Expected& expected) {
     if (model_.pools_size() == 1) return Below(expected.length + 1);
     std::vector<uint32_t> points = {expected.length, expected.previous};
@@ -101,13 +120,50 @@ class Driver {
     return points[Below(points.size())];
   }
 
-  void Create() {
-    if (HasRoom()) expected_[Must(sequences_.Create(NewKey())).id()] = {};
+  // No token is ever computed twice, so what is found has the rows of `earlier`.
+  uint32_t Create(Expected earlier = {}) {
+    if (!HasRoom()) return 0;
+    TokenIds prompt = earlier.Tokens();
+    prompt.push_back(NewTokens(1)[0]);
+    const v1::Sequence sequence = Must(sequences_.Create(NewKey(), prompt));
+    EXPECT_LE(sequence.length(), earlier.length);
+    earlier.Cut(sequence.length());
+    earlier.checkpoints.clear();
+    expected_[sequence.id()] = earlier;
+    found_ += sequence.length() > 0;
+    return sequence.length();
+  }
+
+  void FindEarlier() {
+    if (released_.empty()) return;
+    Expected earlier = released_[Below(released_.size())];
+    if (Below(2) == 0) earlier.Cut(Below(earlier.length + 1));
+    Create(earlier);
+  }
+
+  void NextTurn(uint64_t id, Expected earlier) {
+    Release(id);
+    EXPECT_EQ(Create(earlier), earlier.length);
   }
 
   void Release(uint64_t id) {
     ASSERT_OK(sequences_.Release({id}));
+    released_.push_back(expected_.extract(id).mapped());
+  }
+
+  // Others take its pages meanwhile.
+  void Offload(uint64_t id, Expected expected) {
+    std::stringstream file;
+    if (expected.scheduled != expected.length) return;
+    ASSERT_OK(sequences_.Export(Sequences::Source(id, /*own_pages=*/true), file));
+    ASSERT_OK(sequences_.Offload(id));
     expected_.erase(id);
+    Append();
+    Drain();
+    const absl::StatusOr<v1::ImportResponse> back = sequences_.Import({}, file);
+    expected_[id] = expected;
+    if (absl::IsResourceExhausted(back.status())) return Release(id);
+    EXPECT_EQ(Must(back).sequence(), id);
   }
 
   void Append() {
@@ -115,7 +171,7 @@ class Driver {
     Pending next;
     const uint32_t block = model_.pools(0).page_tokens();
     for (const auto& [id, expected] : expected_) {
-      const uint32_t count = 1 + Below(Below(3) == 0 ? 150 : 7);
+      const uint32_t count = 1 + Below(Below(4) == 0 ? 200 : 7);
       const uint32_t end = expected.scheduled + count;
       if (Below(2) == 0 || end > kMaxLength) continue;
       const uint32_t boundary = end / block * block;
@@ -149,33 +205,55 @@ class Driver {
   void RunNext() {
     const auto next = std::ranges::find(pending_, false, &Pending::ran);
     if (next == pending_.end()) return;
-    engine_.Run(next->step, next->tokens, {});
+    for (size_t b = 0, told = Below(2) * next->batch.size(); b < told; ++b) {
+      next->told.push_back(SomeOf(next->batch[b].count));
+    }
+    engine_.Run(next->step, next->tokens, {.accepted = next->told});
     next->ran = true;
+  }
+
+  // The sequence's later steps go on from what is left, if they decode.
+  void Lose(uint64_t id, Expected& expected, uint32_t lost, bool engine_knew) {
+    for (Pending& later : pending_ | std::views::drop(1)) {
+      const size_t b =
+          std::ranges::find(later.batch, id, &Sequences::Tokens::sequence) - later.batch.begin();
+      if (b == later.batch.size() || later.epochs[b] != expected.epoch) continue;
+      if (b >= later.step.decode_sequences()) return expected.Void();
+      if (later.ran && !engine_knew) later.misplaced.insert(b);
+      ++moved_;
+    }
+    expected.scheduled -= lost;
   }
 
   void Commit() {
     if (pending_.empty()) return Append();
     const Pending& oldest = pending_.front();
     if (!oldest.ran) RunNext();
-    std::vector<uint32_t> accepted;
+    std::vector<uint32_t> accepted, dropped;
+    TokenIds ids;
     for (size_t b = 0; b < oldest.batch.size(); ++b) {
       const auto [id, count, checkpoint] = oldest.batch[b];
-      accepted.push_back(Below(4) > 0                                ? count
-                         : count <= model_.spec().max_draft_tokens() ? Below(count)
-                                                                     : 0);
+      const uint32_t kept = oldest.told.empty() ? count : oldest.told[b];
+      accepted.push_back(std::min(kept, SomeOf(count)));
+      ids.insert(ids.end(), oldest.tokens[b].begin(), oldest.tokens[b].begin() + accepted[b]);
       const auto found = expected_.find(id);
-      if (found == expected_.end() || found->second.epoch != oldest.epochs[b]) continue;
+      const bool live = found != expected_.end() && found->second.epoch == oldest.epochs[b];
+      if (!live || oldest.misplaced.contains(b)) dropped.push_back(b);
+      if (!live) continue;
       Expected& expected = found->second;
-      if (accepted[b] > 0) {
-        expected.chunks.emplace_back(oldest.tokens[b].begin(),
-                                     oldest.tokens[b].begin() + accepted[b]);
-        expected.previous = std::exchange(expected.length, expected.length + accepted[b]);
-        if (checkpoint != 0 && checkpoint <= expected.length)
-          expected.checkpoints.insert(checkpoint);
+      if (accepted[b] == 0 || oldest.misplaced.contains(b)) {
+        expected.Void();
+        continue;
       }
-      if (accepted[b] < count) expected.Void();
+      expected.chunks.emplace_back(ids.end() - accepted[b], ids.end());
+      expected.previous = std::exchange(expected.length, expected.length + accepted[b]);
+      if (checkpoint > expected.previous && checkpoint <= expected.length) {
+        expected.checkpoints.insert(checkpoint);
+      }
+      if (accepted[b] < count) Lose(id, expected, count - accepted[b], accepted[b] == kept);
     }
-    Must(sequences_.Commit(oldest.step.step(), accepted));
+    EXPECT_THAT(Must(sequences_.Commit(oldest.step.step(), accepted, 0, ids)).dropped(),
+                testing::ElementsAreArray(dropped));
     pending_.pop_front();
   }
 
@@ -230,6 +308,7 @@ class Driver {
     ASSERT_EQ(all.size(), expected_.size());
     const v1::Sequence& actual = *std::ranges::find(all, id, &v1::Sequence::id);
     EXPECT_EQ(actual.length(), expected.length);
+    EXPECT_EQ(Must(sequences_.TokenIds(actual.key())), expected.Tokens());
     EXPECT_EQ(actual.scheduled_length(), expected.scheduled);
     EXPECT_EQ(actual.previous_length(), expected.previous);
     EXPECT_THAT(actual.checkpoints(), testing::ElementsAreArray(expected.checkpoints));
@@ -258,10 +337,13 @@ class Driver {
   Sequences& sequences_;
   const v1::Model& model_;
   std::map<uint64_t, Expected> expected_;
+  std::vector<Expected> released_;
   std::deque<Pending> pending_;
   uint32_t last_id_ = 0;
   int keys_ = 0;
   int verified_ = 0;
+  int found_ = 0;
+  int moved_ = 0;
 };
 
 class ModelBasedTest : public ToyTest {

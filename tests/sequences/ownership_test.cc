@@ -176,12 +176,7 @@ TEST_P(OwnershipTest, AStepThatSkipsALayerIsRefused) {
 
 TEST_P(OwnershipTest, AStepWithoutLayersShowsNothingOfThePagesLastOwner) {
   ToyEngine engine(client(), "cache", ToySpec());
-  const Cache& cache = engine.runner().cache();
-  for (const v1::View& view : cache.info().layout().views()) {
-    const auto bytes = static_cast<int64_t>(view.pages() * view.page_stride());
-    ASSERT_OK(client()->Write(cache.slab().Tensor(v1::DATA_TYPE_UINT8, {bytes}, view.offset()),
-                              std::string(bytes, '\x3C')));
-  }
+  engine.FillPages('\x3C');
   const v1::Step step = Schedule(engine, "a", 256);
   Must(engine.runner().Begin(BatchOf(engine, step)));
   ASSERT_OK(engine.runner().End());

@@ -55,9 +55,11 @@ TEST_P(StepsTest, ASmallerPaddedBatchShowsNothingOfTheLast) {
   EXPECT_THAT(Read<int32_t>(batch, "query_starts"), ElementsAre(0, 2, 3, 3, 3));
   EXPECT_THAT(Read<int32_t>(batch, "seq_lens"), ElementsAre(257, 256, 0, 0));
   const std::vector<int32_t> table = Read<int32_t>(batch, "context.table");
-  EXPECT_THAT(table, ElementsAre(4, 5, -1, -1, 1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1));
+  const auto page = testing::Gt(0);
+  ASSERT_THAT(table,
+              ElementsAre(page, page, -1, -1, page, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1));
   EXPECT_THAT(Read<int64_t>(batch, "context.slots"),
-              ElementsAre(4 * 256 + 255, 5 * 256, 256 + 255, -1, -1));
+              ElementsAre(table[0] * 256 + 255, table[1] * 256, table[4] * 256 + 255, -1, -1));
   for (const std::string pool : {"window", "state4", "state128"}) {
     const std::vector<int32_t> ring = Read<int32_t>(batch, pool + ".table");
     EXPECT_THAT(std::vector(ring.begin() + std::ssize(ring) / 2, ring.end()), Each(-1)) << pool;
@@ -102,13 +104,7 @@ TEST_P(StepsTest, AnyAcceptedPartOfSixDraftsGivesTheBytesOfPlainDecoding) {
 TEST_P(StepsTest, ARecycledPageShowsNothingOfItsLastOwner) {
   ToyEngine clean(client(), "clean", ToySpec());
   ToyEngine dirty(client(), "dirty", ToySpec());
-  for (const v1::View& view : dirty.runner().cache().info().layout().views()) {
-    const uint64_t bytes = (view.pages() - 1) * view.page_stride();
-    ASSERT_OK(client()->Write(
-        dirty.runner().cache().slab().Tensor(v1::DATA_TYPE_UINT8, {static_cast<int64_t>(bytes)},
-                                             view.offset() + view.page_stride()),
-        std::string(bytes, '\xFF')));
-  }
+  dirty.FillPages('\xFF');
   std::vector<ToyEngine::Sight> sights;
   for (ToyEngine* engine : {&clean, &dirty}) {
     const uint64_t sequence = Must(engine->sequences().Create("a")).id();

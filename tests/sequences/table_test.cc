@@ -1,71 +1,9 @@
-#include "service/model/model.h"
-#include "service/sequences/sequence_table.h"
-#include "tests/service/fixture.h"
+#include "tests/sequences/table_fixture.h"
 
 namespace attnprep::service {
 namespace {
 
-using ::attnprep::test::Must;
 using ::testing::ElementsAre;
-
-v1::Model Flash(uint32_t context_pages = 0) {
-  v1::ModelSpec spec;
-  spec.set_preset("deepseek-v4-flash");
-  spec.set_max_sequences(4);
-  spec.set_max_draft_tokens(6);
-  spec.set_max_context(100'000);
-  spec.set_expected_context(100'000);
-  v1::Model model = Must(LayOutModel(spec)).model;
-  if (context_pages != 0) model.mutable_pools(0)->set_pages(context_pages + 1);
-  return model;
-}
-
-class TableTest : public testing::Test {
- protected:
-  v1::AppendRequest Request(const std::vector<std::pair<uint64_t, uint32_t>>& batch) {
-    v1::AppendRequest request;
-    request.set_step(table_->last_step() + 1);
-    for (const auto& [id, tokens] : batch) {
-      request.add_sequences(id);
-      request.add_tokens(tokens);
-    }
-    return request;
-  }
-
-  absl::StatusOr<v1::CommitResponse> Commit(uint64_t step,
-                                            const std::vector<uint32_t>& accepted = {},
-                                            bool aborted = false) {
-    v1::CommitRequest request;
-    request.set_step(step);
-    request.mutable_accepted()->Assign(accepted.begin(), accepted.end());
-    v1::CommitResponse response;
-    ABSL_RETURN_IF_ERROR(table_->Commit(request, aborted, response));
-    return response;
-  }
-
-  // Returns the pages that the step named.
-  size_t Extend(uint64_t id, uint32_t tokens, uint32_t checkpoint = 0) {
-    v1::AppendRequest request = Request({{id, tokens}});
-    request.add_checkpoints(checkpoint);
-    const size_t entries = Must(table_->Append(request))->entries.size();
-    Must(Commit(request.step()));
-    return entries;
-  }
-
-  // Of the pools context, window, state4 and state128.
-  std::vector<uint32_t> Used() const {
-    v1::CacheStatus status;
-    for (int p = 0; p < 4; ++p) status.add_pools();
-    table_->Report(status);
-    std::vector<uint32_t> used;
-    for (const v1::PoolStatus& pool : status.pools()) used.push_back(pool.used_pages());
-    return used;
-  }
-
-  std::optional<SequenceTable> table_{std::in_place, Flash(), 0};
-  uint64_t a_ = Must(table_->Create("a"));
-  uint64_t b_ = Must(table_->Create("b"));
-};
 
 TEST_F(TableTest, KeepsOnlyWhatTheLastTwoCommitsNeed) {
   Extend(a_, 1001);  // Positions 874.. of the window, 996.. of ratio-4 state, 1000 of ratio-128.
@@ -110,8 +48,8 @@ TEST_F(TableTest, AnOldPointGetsTheNearestThatWorks) {
 
 TEST_F(TableTest, OutOfPagesChangesNothingAndSaysHowMany) {
   table_.emplace(Flash(/*context_pages=*/5), 0);
-  const uint64_t a = Must(table_->Create("a"));
-  const uint64_t b = Must(table_->Create("b"));
+  const uint64_t a = Must(Create("a"));
+  const uint64_t b = Must(Create("b"));
   Extend(b, 768);
   const std::vector<uint32_t> used = Used();
   EXPECT_FAILS(table_->Append(Request({{a, 1024}, {b, 256}})), kResourceExhausted,
@@ -123,8 +61,8 @@ TEST_F(TableTest, OutOfPagesChangesNothingAndSaysHowMany) {
 
 TEST_F(TableTest, AStepThatCanNeverFitIsNotToldToWait) {
   table_.emplace(Flash(/*context_pages=*/5), 0);
-  const uint64_t a = Must(table_->Create("a"));
-  const uint64_t b = Must(table_->Create("b"));
+  const uint64_t a = Must(Create("a"));
+  const uint64_t b = Must(Create("b"));
   EXPECT_FAILS(table_->Append(Request({{a, 1024}, {b, 1024}})), kOutOfRange, "budget_bytes");
   Extend(a, 1280);
   EXPECT_FAILS(table_->Append(Request({{a, 1}})), kOutOfRange, "at 1281 tokens");
@@ -138,6 +76,7 @@ TEST_F(TableTest, TheDefaultBudgetHoldsAllSequencesWithAllStepsInFlight) {
       v1::ModelSpec spec;
       spec.set_preset("deepseek-v4-flash");
       spec.set_row_state(row_state);
+      spec.set_managed(true);
       spec.set_max_sequences(count);
       spec.set_max_draft_tokens(6);
       const uint32_t steps = std::max(12U, 300 / chunk);
@@ -145,7 +84,7 @@ TEST_F(TableTest, TheDefaultBudgetHoldsAllSequencesWithAllStepsInFlight) {
       table_.emplace(Must(LayOutModel(spec)).model, 0);
       std::vector<std::pair<uint64_t, uint32_t>> batch;
       while (batch.size() < count) {
-        batch.emplace_back(Must(table_->Create(absl::StrCat(batch.size()))), chunk);
+        batch.emplace_back(Must(Create(absl::StrCat(batch.size()))), chunk);
       }
       for (uint32_t step = 1; step <= steps; ++step) {
         if (step > kernels::kStepSlots) Must(Commit(step - kernels::kStepSlots));
@@ -156,7 +95,7 @@ TEST_F(TableTest, TheDefaultBudgetHoldsAllSequencesWithAllStepsInFlight) {
 }
 
 TEST_F(TableTest, RepeatedCallsDoNoHarm) {
-  EXPECT_EQ(Must(table_->Create("a")), a_);
+  EXPECT_EQ(Must(Create("a")), a_);
   const v1::AppendRequest request = Request({{a_, 5}, {b_, 300}});
   Must(table_->Append(request));
   const std::vector<uint32_t> used = Used();
@@ -167,17 +106,18 @@ TEST_F(TableTest, RepeatedCallsDoNoHarm) {
   EXPECT_FAILS(table_->Append(request), kFailedPrecondition, "the next step is 2");
   EXPECT_EQ(Must(table_->Fork(b_, "c", {})), Must(table_->Fork(b_, "c", {})));
   EXPECT_FAILS(table_->Fork(a_, "c", {}), kAlreadyExists, R"("c")");
-  EXPECT_FAILS(table_->Create("a"), kAlreadyExists, R"("a")");
+  EXPECT_FAILS(Create("a"), kAlreadyExists, R"("a")");
 }
 
-TEST_F(TableTest, AStepAfterRejectedTokensDoesNotCount) {
+TEST_F(TableTest, AfterRejectedDraftsOnlyAStepThatDecodesGoesOn) {
   Must(table_->Append(Request({{a_, 4}, {b_, 4}})));
-  EXPECT_EQ(Must(table_->Append(Request({{a_, 4}, {b_, 4}})))->requests[0].start, 4);
+  EXPECT_EQ(Must(table_->Append(Request({{a_, 4}, {b_, 40}})))->requests[0].start, 4);
   EXPECT_FAILS(Commit(2), kFailedPrecondition, "step 1 must be committed first");
-  Must(Commit(1, {3, 4}));
+  Must(Commit(1, {3, 2}));
+  EXPECT_EQ(table_->Describe(a_).scheduled_length(), 7);
   const v1::CommitResponse second = Must(Commit(2));
-  EXPECT_THAT(second.lengths(), ElementsAre(3, 8));
-  EXPECT_THAT(second.dropped(), ElementsAre(0));
+  EXPECT_THAT(second.lengths(), ElementsAre(7, 2));
+  EXPECT_THAT(second.dropped(), ElementsAre(1));
 }
 
 TEST_F(TableTest, AnAbortedStepIsRolledBack) {
@@ -192,7 +132,7 @@ TEST_F(TableTest, AnAbortedStepIsRolledBack) {
 
 TEST_F(TableTest, AnImportTakesNoPageThatAStepStillReads) {
   table_.emplace(Flash(/*context_pages=*/3), 0);
-  const uint64_t a = Must(table_->Create("a"));
+  const uint64_t a = Must(Create("a"));
   Extend(a, 512);
   Must(table_->Append(Request({{a, 1}})));
   table_->Release(a);
@@ -207,7 +147,7 @@ TEST_F(TableTest, AnImportTakesNoPageThatAStepStillReads) {
 }
 
 TEST_F(TableTest, BadRequestsAreNamed) {
-  EXPECT_FAILS(table_->Create(""), kInvalidArgument, "key has 0 bytes");
+  EXPECT_FAILS(Create(""), kInvalidArgument, "key has 0 bytes");
   EXPECT_FAILS(table_->Append(Request({{a_, 1}, {a_, 1}})), kInvalidArgument, "a second time");
   EXPECT_FAILS(table_->Append(Request({{a_, 1}, {77, 1}})), kNotFound, "sequences[1] is 77");
   EXPECT_FAILS(table_->Append(Request({{a_, 0}})), kInvalidArgument, "tokens[0] is 0");
@@ -220,9 +160,9 @@ TEST_F(TableTest, BadRequestsAreNamed) {
   EXPECT_FAILS(table_->Append(Request({{a_, 1}})), kFailedPrecondition, "4 steps are uncommitted");
   EXPECT_FAILS(Commit(1, {6}), kInvalidArgument, "whole or not at all");
   EXPECT_FAILS(Commit(1, {7, 7}), kInvalidArgument, "accepted has 2 entries");
-  Must(table_->Create("c"));
-  Must(table_->Create("d"));
-  EXPECT_FAILS(table_->Create("e"), kResourceExhausted, "max_sequences");
+  Must(Create("c"));
+  Must(Create("d"));
+  EXPECT_FAILS(Create("e"), kResourceExhausted, "max_sequences");
 }
 
 }  // namespace

@@ -20,8 +20,11 @@ from attnprep.errors import NotFoundError as NotFoundError
 from attnprep.errors import OutOfRangeError as OutOfRangeError
 from attnprep.errors import ResourceExhaustedError as ResourceExhaustedError
 from attnprep.errors import UnavailableError as UnavailableError
+from attnprep.host_memory import HostMemory as HostMemory
 from attnprep.local import LocalService as LocalService
 from attnprep.prefixes import Directory as Directory
+from attnprep.prefixes import watch_directory as watch_directory
+from attnprep.ranks import recover_ranks as recover_ranks
 from attnprep.reporter import StepReporter as StepReporter
 from attnprep.sequences import AsyncSequences as AsyncSequences
 from attnprep.sequences import Sequences as Sequences

@@ -117,6 +117,15 @@ class Stubs:
                 f"the service is {version} and this client {v1.RELEASE}; upgrade the service"
             )
 
+    def connect(self, name: str, timeout: float) -> tuple[Any, int]:
+        """Returns a connection's stream, with which it ends, and its id."""
+        self.greet(timeout)  # A stream has no deadline.
+        stream = self[service_pb2.ConnectRequest](service_pb2.ConnectRequest(client_name=name))
+        try:
+            return stream, next(stream).connection
+        except grpc.RpcError as error:
+            raise errors.from_rpc(error) from None
+
 
 def open_channel(
     module: Any,

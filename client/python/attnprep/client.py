@@ -60,7 +60,7 @@ class Client(Closing):
     Args:
         address: The socket. Default: $ATTNPREP_ADDRESS, or else that of `attnprep serve`.
         name: For the service's logs.
-        timeout: Seconds that any one RPC may take. Default: no limit.
+        timeout: Seconds that any one RPC may take, or None for no limit.
         stall_timeout: Seconds that the service waits for this client's stream before it ends the
             connection. Default: the service's --stall_timeout.
         reconnect_timeout: Seconds that a call waits for the successor of a service with --keeper.
@@ -77,7 +77,7 @@ class Client(Closing):
         address: _rpc.Address = None,
         *,
         name: str = "python",
-        timeout: float | None = None,
+        timeout: float | None = 300,
         stall_timeout: float = 0,
         reconnect_timeout: float = 30,
     ) -> None:

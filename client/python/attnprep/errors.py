@@ -1,6 +1,11 @@
 """One exception type for each way in which a call can fail."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import grpc
+
+from attnprep.v1 import sequences_pb2
 
 
 class Error(Exception):
@@ -32,9 +37,14 @@ class AlreadyExistsError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """Pages, workspace or memory have run out, or a limit is reached."""
+    """Pages, workspace or memory have run out, or a limit is reached.
+
+    Attributes:
+        missing_pages: By pool, if pages are the cause.
+    """
 
     code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    missing_pages: Mapping[str, int] = {}
 
 
 class FailedPreconditionError(Error):
@@ -89,4 +99,14 @@ def from_status(number: int, message: str) -> Error:
 
 def from_rpc(error: grpc.RpcError) -> Error:
     """Returns the exception for a failed RPC."""
-    return from_status(error.code().value[0], error.details() or "")
+    if error.code() == grpc.StatusCode.CANCELLED:  # The client cancels no call that it waits for.
+        return UnavailableError(
+            "the service cut the call off: it is stopping, or the call's stream stood still for "
+            "--stall_timeout"
+        )
+    result = from_status(error.code().value[0], error.details() or "")
+    if isinstance(result, ResourceExhaustedError):
+        trailers: dict[str, Any] = dict(tuple(error.trailing_metadata() or ()))
+        missing = trailers.get("attnprep-missing-pages-bin", b"")
+        result.missing_pages = dict(sequences_pb2.MissingPages.FromString(missing).pages)
+    return result

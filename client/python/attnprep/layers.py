@@ -206,12 +206,14 @@ class Layers:
         """All tokens, after attention: makes the input of V4's output projection."""
         return self._fill(layer, "finish", batch._all, given)
 
-    def end(self, *, own_kernels: bool = False) -> OpList:
+    def end(self, *, own_kernels: bool = False, accepted: torch.Tensor | None = None) -> OpList:
         """Ends a managed cache's step, so that it can be committed.
 
         With `own_kernels` the engine has stored some rows itself, and no layer counts as skipped.
+        `accepted` is int32 [n], the new tokens that each of the first n sequences keeps.
         """
-        return Filled(self._end, [Scope({"own_kernels": own_kernels})], {})
+        given = {} if accepted is None else {"accepted": accepted}
+        return Filled(self._end, [Scope({"own_kernels": own_kernels})], given)
 
     def _fill(self, layer: int, name: str, scope: Scope, given: Mapping[str, Any]) -> OpList:
         call = (layer, name, *given)

@@ -11,7 +11,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -83,13 +83,7 @@ class Directory(Closing):
         self._follow(weakref.ref(self), self._stream, opened, engine)
 
     def _open(self, **fields: Any) -> Any:
-        self._stubs.greet(_TIMEOUT)  # A stream has no deadline.
-        connect = service_pb2.ConnectRequest(client_name=self._name)
-        self._stream = self._stubs[type(connect)](connect)
-        try:
-            connection = next(self._stream).connection
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error) from None
+        self._stream, connection = self._stubs.connect(self._name, _TIMEOUT)
         request = prefixes_pb2.OpenDirectoryRequest(connection=connection, **fields)
         opened = self._stubs.call(request, _TIMEOUT)
         self._release = service_pb2.ReleaseRequest(
@@ -169,6 +163,23 @@ class Directory(Closing):
         if block < 0 or (block + 1) * _RECORD.size >= len(self._bytes):
             raise errors.OutOfRangeError(f"block is {block}, but there are {self.info.blocks}")
         return (block + 1) * _RECORD.size
+
+
+def watch_directory(
+    cache: str,
+    address: _rpc.Address = None,
+    *,
+    credentials: grpc.ChannelCredentials | None = None,
+) -> Iterator[prefixes_pb2.WatchDirectoryResponse]:
+    """Yields the blocks that a cache holds, and from then on those that it stores and removes."""
+    stubs = _rpc.open_channel(grpc, address, credentials, _rpc.KEEPALIVE)
+    request = prefixes_pb2.WatchDirectoryRequest(cache=cache)
+    try:
+        yield from stubs[type(request)](request)
+    except grpc.RpcError as error:
+        raise errors.from_rpc(error) from None
+    finally:
+        stubs.channel.close()
 
 
 def _map(shm_name: str, durable: bool) -> mmap.mmap:

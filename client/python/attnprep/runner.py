@@ -103,10 +103,10 @@ class ModelRunner:
         """As `Layers.finish`."""
         return self._run_part("finish", layer, given)
 
-    def end(self, *, own_kernels: bool = False) -> None:
+    def end(self, *, own_kernels: bool = False, accepted: torch.Tensor | None = None) -> None:
         """As `Layers.end`."""
         self._batch = None
-        self._run(self.layers.end(own_kernels=own_kernels))
+        self._run(self.layers.end(own_kernels=own_kernels, accepted=accepted))
 
     def _list(self, part: str, layer: int, /, **given: Any) -> OpList:
         return getattr(self.layers, part)(layer, self.batch, **given)  # type: ignore[no-any-return]

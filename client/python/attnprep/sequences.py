@@ -2,49 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator
-from typing import Any, BinaryIO, Concatenate, Generic, ParamSpec, TypeVar, overload
+from collections.abc import Iterable
+from typing import Any, BinaryIO
 
 import grpc
 from google.protobuf.message import Message
 
 from attnprep import _rpc, errors
+from attnprep._closing import Closing
+from attnprep._exchange import Awaited, Blocking, Driver, Exchange, Stream, exchange
+from attnprep.host_memory import HostMemory
 from attnprep.v1 import sequences_pb2 as pb
 from attnprep.v1 import transfer_pb2
 
-P = ParamSpec("P")
-T = TypeVar("T")
-# Yields requests, is sent their responses, and returns the result.
-_Exchange = Generator[Message, Any, T]
-_PIECE_BYTES = 1 << 20
-
-
-class _exchange(Generic[P, T]):
-    """Makes one definition a blocking method of `Sequences` and a coroutine of `AsyncSequences`."""
-
-    def __init__(self, body: Callable[Concatenate[Any, P], _Exchange[T]]) -> None:
-        self._body = body
-        self.__doc__ = body.__doc__
-
-    @overload
-    def __get__(self, owner: Sequences, kind: type) -> Callable[P, T]: ...
-    @overload
-    def __get__(self, owner: AsyncSequences, kind: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
-    def __get__(self, owner: Any, kind: type) -> Any:
-        if owner is None:
-            return self._body
-        drive = owner._drive  # noqa: SLF001 - It makes a method of that very class.
-        return functools.wraps(self._body)(
-            lambda *args, **kwargs: drive(self._typed(self._body(owner, *args, **kwargs)))
-        )
-
-    def _typed(self, exchange: _Exchange[T]) -> _Exchange[T]:
-        try:
-            return (yield from exchange)
-        except (TypeError, ValueError) as error:  # From protobuf, about an argument.
-            raise errors.InvalidArgumentError(f"{self._body.__name__}: {error}") from None
+_TRANSFER_TIMEOUT = 3600.0
 
 
 def _key(key: str | bytes) -> bytes:
@@ -55,54 +26,60 @@ def _milliseconds(seconds: float) -> int:
     return max(1, round(seconds * 1000))
 
 
-class _Sequences:
-    _grpc: Any
-
+class _Sequences(Driver):
     def __init__(
         self,
         cache: str,
         address: _rpc.Address = None,
         *,
         credentials: grpc.ChannelCredentials | None = None,
-        timeout: float | None = None,
+        timeout: float | None = 30,
     ) -> None:
         """`cache` is the name of a managed cache; `address` defaults as in `attnprep serve`.
 
-        `timeout` is the seconds that a call may take beyond its own wait, except `save` and `load`.
-        With or without it, a call fails once the service has been silent for 20 seconds.
+        `timeout` is the seconds that a call may take beyond its own wait. Transfers have their own.
+        In any case, a call fails once the service has been silent for 20 seconds.
         """
+        super().__init__(address, credentials, timeout)
         self.cache = cache
-        self._stubs = _rpc.open_channel(self._grpc, address, credentials, _rpc.KEEPALIVE)
-        self._timeout = timeout
         self._next_step = 0
 
-    def _timeout_of(self, request: Message) -> float | None:
-        own_wait = getattr(request, "timeout_ms", 0) / 1000
-        return None if self._timeout is None else self._timeout + own_wait
-
-    @_exchange
-    def call(self, request: Message) -> _Exchange[Any]:
+    @exchange
+    def call(self, request: Message) -> Exchange[Any]:
         """Sends any request that has a single response, such as a `CopyPagesRequest`."""
         return (yield request)
 
-    @_exchange
-    def create(self, key: str | bytes) -> _Exchange[pb.Sequence]:
-        """Starts an empty sequence."""
+    @exchange
+    def create(
+        self,
+        key: str | bytes,
+        token_ids: Iterable[int] = (),
+        *,
+        block_hashes: Iterable[bytes] = (),
+        salt: str | bytes = b"",
+        max_length: int | None = None,
+    ) -> Exchange[pb.Sequence]:
+        """Starts a sequence. Given its prompt, it has the longest cached prefix as its `length`."""
         response: pb.CreateSequenceResponse = yield pb.CreateSequenceRequest(
-            cache=self.cache, key=_key(key)
+            cache=self.cache,
+            key=_key(key),
+            token_ids=token_ids,
+            block_hashes=block_hashes,
+            salt=_key(salt),
+            max_length=max_length,
         )
         return response.sequence
 
-    @_exchange
-    def get(self, key: str | bytes) -> _Exchange[pb.Sequence]:
+    @exchange
+    def get(self, key: str | bytes) -> Exchange[pb.Sequence]:
         """Finds a sequence by its key, or raises `NotFoundError`."""
         response: pb.GetSequenceResponse = yield pb.GetSequenceRequest(
             cache=self.cache, key=_key(key)
         )
         return response.sequence
 
-    @_exchange
-    def all(self) -> _Exchange[list[pb.Sequence]]:
+    @exchange
+    def all(self) -> Exchange[list[pb.Sequence]]:
         """Lists the sequences by key."""
         found: list[pb.Sequence] = []
         while True:
@@ -112,12 +89,12 @@ class _Sequences:
             if not page.more:
                 return found
 
-    @_exchange
-    def release(self, *sequences: int) -> _Exchange[None]:
+    @exchange
+    def release(self, *sequences: int) -> Exchange[None]:
         """Ends sequences, given by id."""
         yield pb.ReleaseSequencesRequest(cache=self.cache, sequences=sequences)
 
-    @_exchange
+    @exchange
     def append(
         self,
         tokens: dict[int, int],
@@ -126,7 +103,7 @@ class _Sequences:
         pad_tokens: int = 0,
         pad_sequences: int = 0,
         decode_sequences: int | None = None,
-    ) -> _Exchange[pb.Step]:
+    ) -> Exchange[pb.Step]:
         """Schedules the next step, and takes its pages.
 
         `tokens` maps each sequence's id to its number of new tokens, those that decode first. The
@@ -135,7 +112,7 @@ class _Sequences:
         """
         if not self._next_step:
             self._next_step = (yield from self._status()).next_step
-        response: pb.AppendResponse = yield pb.AppendRequest(
+        request = pb.AppendRequest(
             cache=self.cache,
             step=self._next_step,
             sequences=tokens.keys(),
@@ -145,75 +122,113 @@ class _Sequences:
             pad_sequences=pad_sequences,
             decode_sequences=decode_sequences,
         )
+        try:
+            response: pb.AppendResponse = yield request
+        except errors.FailedPreconditionError:
+            status = yield from self._status()
+            if status.uncommitted_steps or status.next_step == request.step:
+                raise
+            request.step = self._next_step = status.next_step  # The service has restarted.
+            response = yield request
         self._next_step = response.step.step + 1
         return response.step
 
-    @_exchange
-    def cancel(self, step: pb.Step) -> _Exchange[None]:
+    @exchange
+    def cancel(self, step: pb.Step) -> Exchange[None]:
         """Undoes the last `append`, whose step the engine must not have been given."""
         response: pb.CancelResponse = yield pb.CancelRequest(cache=self.cache, ticket=step.ticket)
         self._next_step = response.next_step
 
-    @_exchange
+    @exchange
     def commit(
-        self, step: pb.Step, accepted: Iterable[int] = (), *, timeout: float = 10
-    ) -> _Exchange[pb.CommitResponse]:
-        """Waits until the engine has ended a step, and makes it count, by default all of it."""
+        self,
+        step: pb.Step,
+        accepted: Iterable[int] = (),
+        *,
+        token_ids: Iterable[int] = (),
+        timeout: float = 10,
+    ) -> Exchange[pb.CommitResponse]:
+        """Waits until the engine has ended a step, and makes it count.
+
+        `accepted` defaults to what the engine gave `end`, or else to all. `token_ids` are those of
+        the accepted tokens, sequence after sequence.
+        """
         response: pb.CommitResponse = yield pb.CommitRequest(
-            cache=self.cache, step=step.step, accepted=accepted, timeout_ms=_milliseconds(timeout)
+            cache=self.cache,
+            step=step.step,
+            accepted=accepted,
+            token_ids=token_ids,
+            timeout_ms=_milliseconds(timeout),
         )
         return response
 
-    @_exchange
-    def recover(self) -> _Exchange[int]:
+    @exchange
+    def recover(self) -> Exchange[int]:
         """Drops the uncommitted steps of an engine that is gone, and returns how many."""
         response: pb.RecoverResponse = yield pb.RecoverRequest(cache=self.cache)
         self._next_step = response.next_step
         return response.dropped_steps
 
-    @_exchange
+    @exchange
     def fork(
         self, sequence: int, key: str | bytes, length: int | None = None
-    ) -> _Exchange[pb.Sequence]:
+    ) -> Exchange[pb.Sequence]:
         """Starts a sequence that shares the first `length` tokens of another, by default all."""
         response: pb.ForkResponse = yield pb.ForkRequest(
             cache=self.cache, sequence=sequence, key=_key(key), length=length
         )
         return response.sequence
 
-    @_exchange
-    def truncate(self, sequence: int, length: int) -> _Exchange[pb.Sequence]:
+    @exchange
+    def truncate(self, sequence: int, length: int) -> Exchange[pb.Sequence]:
         """Takes a sequence back to its previous length, a checkpoint or 0."""
         response: pb.TruncateResponse = yield pb.TruncateRequest(
             cache=self.cache, sequence=sequence, length=length
         )
         return response.sequence
 
-    @_exchange
-    def pin(self, sequence: int, length: int, *, unpin: bool = False) -> _Exchange[pb.Sequence]:
+    @exchange
+    def pin(self, sequence: int, length: int, *, unpin: bool = False) -> Exchange[pb.Sequence]:
         """Keeps what a later fork or truncation at `length` needs, or lets it go."""
         response: pb.PinResponse = yield pb.PinRequest(
             cache=self.cache, sequence=sequence, length=length, unpin=unpin
         )
         return response.sequence
 
-    @_exchange
-    def record_tokens(self, sequence: int, start: int, token_ids: Iterable[int]) -> _Exchange[None]:
+    @exchange
+    def record_tokens(
+        self,
+        sequence: int,
+        start: int,
+        token_ids: Iterable[int] = (),
+        *,
+        block_hashes: Iterable[bytes] = (),
+    ) -> Exchange[None]:
         """Notes the ids of tokens that are committed or scheduled, from position `start` on."""
         yield pb.RecordTokensRequest(
-            cache=self.cache, sequence=sequence, start=start, token_ids=token_ids
+            cache=self.cache,
+            sequence=sequence,
+            start=start,
+            token_ids=token_ids,
+            block_hashes=block_hashes,
         )
 
-    @_exchange
-    def token_ids(self, key: str | bytes) -> _Exchange[list[int]]:
+    @exchange
+    def token_ids(self, key: str | bytes) -> Exchange[list[int]]:
         """Returns the ids of a sequence's committed tokens, as far as they were recorded."""
         response: pb.GetSequenceResponse = yield pb.GetSequenceRequest(
             cache=self.cache, key=_key(key), with_token_ids=True
         )
         return list(response.token_ids)
 
-    @_exchange
-    def declare_weights(self, weights_id: str, *, keep_sequences: bool = False) -> _Exchange[None]:
+    @exchange
+    def block_hashes(self, key: str | bytes) -> Exchange[list[bytes]]:
+        """The same for a sequence that was given hashes."""
+        request = pb.GetSequenceRequest(cache=self.cache, key=_key(key), with_token_ids=True)
+        return list((yield request).block_hashes)
+
+    @exchange
+    def declare_weights(self, weights_id: str, *, keep_sequences: bool = False) -> Exchange[None]:
         """Names the engine's weights, such as by `attnprep.fingerprint`.
 
         Raises `FailedPreconditionError` if others made the cache's sequences. With
@@ -223,124 +238,92 @@ class _Sequences:
             cache=self.cache, id=weights_id, keep_sequences=keep_sequences
         )
 
-    @_exchange
-    def status(self) -> _Exchange[pb.CacheStatus]:
+    @exchange
+    def status(self) -> Exchange[pb.CacheStatus]:
         """Reports the use of the cache and of its pools."""
         return (yield from self._status())
 
-    def _status(self) -> _Exchange[pb.CacheStatus]:
+    def _status(self) -> Exchange[pb.CacheStatus]:
         response: pb.GetStatusResponse = yield pb.GetStatusRequest()
         for cache in response.caches:
             if cache.name == self.cache:
                 return cache
         raise errors.NotFoundError(f"there is no cache named {self.cache!r}")
 
-    def _export(self, sequence: int) -> Any:
-        source = transfer_pb2.ExportSource(cache=self.cache, sequence=sequence)
-        return self._stubs[transfer_pb2.ExportRequest](transfer_pb2.ExportRequest(source=source))
-
-    def _pieces(
-        self, file: BinaryIO, key: str | bytes, other_weights: bool, failures: list[Exception]
-    ) -> Iterator[transfer_pb2.ImportRequest]:
-        """gRPC hides what an iterator raises, so a failed read goes into `failures`."""
-        target = transfer_pb2.ImportTarget(
-            cache=self.cache, key=_key(key), accept_other_weights=other_weights
-        )
-        yield transfer_pb2.ImportRequest(target=target)
-        try:
-            while data := file.read(_PIECE_BYTES):
-                yield transfer_pb2.ImportRequest(data=data)
-        except Exception as failure:
-            failures.append(failure)
-
-
-class Sequences(_Sequences):
-    """Creates, steps, forks and moves the sequences of one managed cache."""
-
-    _grpc = grpc
-
-    def _drive(self, exchange: _Exchange[T]) -> T:
-        response = None
-        try:
-            while True:
-                request = exchange.send(response)
-                response = self._stubs.call(request, self._timeout_of(request))
-        except StopIteration as end:
-            result: T = end.value
-            return result
-
-    def save(self, sequence: int, file: BinaryIO) -> None:
+    @exchange
+    def save(
+        self, sequence: int, file: BinaryIO | HostMemory, *, timeout: float = _TRANSFER_TIMEOUT
+    ) -> Exchange[None]:
         """Exports a sequence as of its last commit."""
-        try:
-            for piece in self._export(sequence):
-                file.write(piece.data)
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error) from None
+        yield self._export(sequence, file, timeout, own_pages=False)
 
+    @exchange
+    def offload(
+        self, sequence: int, file: BinaryIO | HostMemory, *, timeout: float = _TRANSFER_TIMEOUT
+    ) -> Exchange[None]:
+        """Moves out the pages that a sequence shares with no other. `load` brings them back."""
+        yield self._export(sequence, file, timeout, own_pages=True)
+        if not isinstance(file, HostMemory):
+            file.flush()
+        yield pb.OffloadRequest(cache=self.cache, sequence=sequence)
+
+    @exchange
     def load(
-        self, file: BinaryIO, key: str | bytes = b"", *, accept_other_weights: bool = False
-    ) -> int:
-        """Imports what `save` wrote, by default under its old key, and returns the new id."""
-        failures: list[Exception] = []
-        try:
-            stub = self._stubs[transfer_pb2.ImportRequest]
-            return int(stub(self._pieces(file, key, accept_other_weights, failures)).sequence)
-        except grpc.RpcError as error:
-            raise (failures[0] if failures else errors.from_rpc(error)) from None
+        self,
+        file: BinaryIO | HostMemory,
+        key: str | bytes = b"",
+        *,
+        transfer: str = "",
+        accept_other_weights: bool = False,
+        timeout: float = _TRANSFER_TIMEOUT,
+    ) -> Exchange[int]:
+        """Imports a sequence, by default under its old key, and returns its id.
+
+        With a `transfer` name, `wait_layer` tells when each layer is in place.
+        """
+        target = transfer_pb2.ImportTarget(
+            cache=self.cache,
+            key=_key(key),
+            transfer=transfer,
+            accept_other_weights=accept_other_weights,
+        )
+        response = yield (
+            transfer_pb2.ImportFromRequest(
+                target=target, connection=file.connection, source=file.tensor
+            )
+            if isinstance(file, HostMemory)
+            else Stream(transfer_pb2.ImportRequest(target=target), file, timeout)
+        )
+        return int(response.sequence)
+
+    @exchange
+    def wait_layer(self, transfer: str, layer: int, *, timeout: float = 10) -> Exchange[None]:
+        """Returns once a transfer has brought a layer."""
+        yield transfer_pb2.WaitLayerRequest(
+            cache=self.cache, transfer=transfer, layer=layer, timeout_ms=_milliseconds(timeout)
+        )
+
+    def _export(
+        self, sequence: int, file: BinaryIO | HostMemory, timeout: float, *, own_pages: bool
+    ) -> Message | Stream:
+        source = transfer_pb2.ExportSource(cache=self.cache, sequence=sequence, own_pages=own_pages)
+        if isinstance(file, HostMemory):
+            return transfer_pb2.ExportToRequest(
+                source=source, connection=file.connection, target=file.tensor
+            )
+        return Stream(transfer_pb2.ExportRequest(source=source), file, timeout)
+
+
+class Sequences(_Sequences, Blocking, Closing):
+    """Creates, steps, forks and moves the sequences of one managed cache."""
 
     def close(self) -> None:
         """Closes the channel. The sequences stay."""
         self._stubs.channel.close()
 
-    def __enter__(self) -> Sequences:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class AsyncSequences(_Sequences):
+class AsyncSequences(_Sequences, Awaited):
     """`Sequences` for asyncio: every method is awaited. Create it within the event loop."""
-
-    _grpc = grpc.aio
-
-    async def _drive(self, exchange: _Exchange[T]) -> T:
-        response = None
-        try:
-            while True:
-                request = exchange.send(response)
-                response = await self._stubs[type(request)](
-                    request, timeout=self._timeout_of(request)
-                )
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error) from None
-
-    async def save(self, sequence: int, file: BinaryIO) -> None:
-        """As `Sequences.save`."""
-        try:
-            async for piece in self._export(sequence):
-                await asyncio.to_thread(file.write, piece.data)
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error) from None
-
-    async def load(
-        self, file: BinaryIO, key: str | bytes = b"", *, accept_other_weights: bool = False
-    ) -> int:
-        """As `Sequences.load`."""
-        failures: list[Exception] = []
-        pieces = self._pieces(file, key, accept_other_weights, failures)
-
-        async def read() -> AsyncIterator[transfer_pb2.ImportRequest]:
-            while (piece := await asyncio.to_thread(lambda: next(pieces, None))) is not None:
-                yield piece
-
-        try:
-            return int((await self._stubs[transfer_pb2.ImportRequest](read())).sequence)
-        except grpc.RpcError as error:
-            raise (failures[0] if failures else errors.from_rpc(error)) from None
 
     async def close(self) -> None:
         """As `Sequences.close`."""

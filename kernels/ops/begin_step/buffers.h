@@ -30,6 +30,11 @@ struct StepBuffers {
     return reinterpret_cast<T*>(steps + offset);
   }
   ATTNPREP_HD StepProgress& progress() const { return *At<StepProgress>(0); }
+  // Of the step to run.
+  ATTNPREP_HD StepRun* Runs() const {
+    return At<StepRun>(layout.runs) + (progress().ended + 1) % kStepSlots * shape.sequences;
+  }
+  ATTNPREP_HD uint32_t& Length(uint32_t row) const { return At<uint32_t>(layout.lengths)[row]; }
   ATTNPREP_HD StepView View(uint32_t v) const { return At<const StepView>(layout.views)[v]; }
 
   // Null unless all of the page is within `pages`.

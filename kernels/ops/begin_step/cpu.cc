@@ -8,7 +8,7 @@ void Run(const BeginStep& p, const Context& context) {
   p.Record(claim, slot, p.progress().engine == p.engine, context, {});
   if (!BeginStep::Expands(claim)) return;
   for (uint32_t b = 0; b < slot.header.padded_sequences; ++b) {
-    const StepRequest request = p.Request(slot, b, context, /*is_leader=*/true);
+    const StepRequest request = p.Start(slot, b, context);
     p.Clear(request, b, {});
     p.Place(slot, request, b, {});
     p.Finish(request, b, {});

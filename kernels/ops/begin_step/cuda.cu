@@ -21,7 +21,10 @@ struct BeginStepTask : Task<BeginStep> {
     if (block == blocks - 1) p.Record(claim, slot, had_begun, context, thread_group);
     if (!expands) return;
     const bool has_request = block < slot.header.padded_sequences;
-    const StepRequest request = p.Request(slot, block, context, threadIdx.x == 0);
+    __shared__ StepRequest started;
+    if (threadIdx.x == 0) started = p.Start(slot, block, context);
+    __syncthreads();
+    const StepRequest request = started;
     if (has_request) p.Clear(request, block, thread_group);
     __syncthreads();
     if (has_request) p.Place(slot, request, block, thread_group);

@@ -36,7 +36,7 @@ struct BeginStep : StepBuffers {
     if (h.step != step || h.sequences > h.padded_sequences ||
         h.padded_sequences > shape.sequences || h.tokens > h.padded_tokens ||
         h.padded_tokens > shape.tokens || h.entries > shape.entries ||
-        h.copies > kMaxPools * h.sequences) {
+        h.copies > shape.pools * h.sequences) {
       return {{.padded_sequences = shape.sequences, .padded_tokens = shape.tokens}};
     }
     const auto* requests = reinterpret_cast<const StepRequest*>(at + 1);
@@ -71,6 +71,7 @@ struct BeginStep : StepBuffers {
     if (claim == Claim::kContested) p.contested = 1;
     if (claim != Claim::kGranted) return;
     p.tokens = slot.header.tokens;
+    p.sequences = slot.header.sequences;
     p.contested = p.refused = 0;
     p.last_engine = engine;
     if (engine == p.old_engine) {
@@ -80,20 +81,24 @@ struct BeginStep : StepBuffers {
     }
   }
 
-  // Request b, or one without tokens.
-  ATTNPREP_HD StepRequest Request(const Slot& slot, uint32_t b, const Context& context,
-                                  bool is_leader) const {
+  // Places request b where the step before left it, and records that. Past the last request, and
+  // for a bad one, it gives one without tokens. The service may lower `start` at any time, so one
+  // thread calls this for all.
+  ATTNPREP_HD StepRequest Start(const Slot& slot, uint32_t b, const Context& context) const {
     const StepRequest padding = {.first_token = slot.header.tokens};
     if (b >= slot.header.sequences) return padding;
-    const StepRequest r = slot.requests[b];
+    StepRequest r = slot.requests[b];
     const StepShape::Pool& pool = shape.pool[kContextPool];
-    if (r.row < shape.rows && uint64_t{r.first_token} + r.tokens <= slot.header.tokens &&
-        uint64_t{r.first_entry} + r.entries <= slot.header.entries &&
-        uint64_t{r.start} + r.tokens <= uint64_t{pool.table_width} << pool.page_shift) {
-      return r;
+    if (r.row >= shape.rows || uint64_t{r.first_token} + r.tokens > slot.header.tokens ||
+        uint64_t{r.first_entry} + r.entries > slot.header.entries ||
+        uint64_t{r.start} + r.tokens > uint64_t{pool.table_width} << pool.page_shift) {
+      context.Count(Fault::kRequest);
+      r = padding;
     }
-    if (is_leader) context.Count(Fault::kRequest);
-    return padding;
+    if (r.least < r.start)
+      r.start = Min(r.start, Length(r.row) > r.least ? Length(r.row) : r.least);
+    Runs()[b] = {r.row, r.start, r.tokens};
+    return r;
   }
 
   // A request takes Clear, Place and Finish in turn, each once the whole thread group has done the
@@ -125,8 +130,10 @@ struct BeginStep : StepBuffers {
         continue;
       }
       const int64_t first = int64_t{entry.index} << pool.page_shift;
-      // A compressor looks up only what earlier steps saved.
-      if (!pool.state || first < r.start) {
+      // A compressor looks up only what earlier steps saved. The pages for a request's other
+      // possible starts must not take the places of these in the ring.
+      const int64_t read_end = pool.state ? r.start : r.start + r.tokens;
+      if (first < read_end && first + (int64_t{pool.table_width} << pool.page_shift) >= read_end) {
         Table(entry.pool, b)[entry.index & (pool.table_width - 1)] = entry.page;
       }
       const int64_t end = Min<int64_t>(first + (1 << pool.page_shift), r.start + r.tokens);

@@ -9,6 +9,7 @@ namespace attnprep::kernels {
 
 struct EndStep : StepBuffers {
   bool own_kernels;
+  Int32s accepted;
 
   // `any(b)` waits for the whole thread group, and returns whether any of it gave true.
   template <typename Any>
@@ -37,6 +38,7 @@ struct EndStep : StepBuffers {
       outcome.view = v;
       outcome.kind = OutcomeOf(v);
     }
+    Accept(thread_group);
     any(false);
     Admit(0, thread_group);
     if (thread_group.thread != 0) return;
@@ -45,6 +47,17 @@ struct EndStep : StepBuffers {
   }
 
  private:
+  ATTNPREP_HD void Accept(ThreadGroup thread_group) const {
+    const uint32_t sequences = Min(progress().sequences, shape.sequences);
+    for (uint32_t b = thread_group.thread; b < sequences; b += thread_group.threads) {
+      StepRun& run = Runs()[b];
+      if (run.tokens == 0 || run.row >= shape.rows) continue;
+      const int32_t kept = accepted.Or(b, run.tokens);
+      run.tokens = kept < 0 ? 0 : Min<uint32_t>(kept, run.tokens);
+      Length(run.row) = run.start + run.tokens;
+    }
+  }
+
   // State is saved by the operation that stores its compressor's rows.
   ATTNPREP_HD StepOutcome::Kind OutcomeOf(uint32_t v) const {
     const ViewRecord record = records[v];
