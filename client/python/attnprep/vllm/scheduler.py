@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -115,23 +116,29 @@ class Scheduler(_Base):  # type: ignore[misc]
         settings = Settings.of(config.additional_config) or Settings()
         ranks, name = config.parallel_config.world_size, f"vllm scheduler, pid {os.getpid()}"
         directories = []
+        self._reporters = []
         for rank in range(ranks):
             address, _ = settings.service(rank, ranks)
             directories.append(service.hold(address, settings.cache, config.instance_id, name))
             directories[-1].on_end(lambda address=address: _report_loss(address))  # type: ignore[misc]
+            self._reporters.append(attnprep.StepReporter(address))
         self._mirrored = BlockPool.take_over(self.kv_cache_manager.block_pool, directories)
         # A step's output comes back before its draft layers have run.
         self._draft_lag = int(config.speculative_config is not None)
-        self._unreturned: collections.deque[int] = collections.deque()
+        self._unreturned: collections.deque[tuple[int, float]] = collections.deque()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._mirrored.step += 1
-        self._unreturned.append(self._mirrored.step)
+        self._unreturned.append((self._mirrored.step, time.monotonic()))
         return super().schedule(*args, **kwargs)
 
-    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = super().update_from_output(*args, **kwargs)
-        self._mirrored.publish_through(self._unreturned.popleft() - self._draft_lag)
+    def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().update_from_output(scheduler_output, *args, **kwargs)
+        step, scheduled = self._unreturned.popleft()
+        self._mirrored.publish_through(step - self._draft_lag)
+        if tokens := scheduler_output.total_num_scheduled_tokens:
+            for reporter in self._reporters:
+                reporter.add(tokens, min(time.monotonic() - scheduled, 86_400))
         return outputs
 
 
