@@ -53,9 +53,13 @@ class Cache:
     def pages(self, name: str) -> torch.Tensor:
         """Returns a view as [pages, page_rows, 1, row], which FlashMLA and DeepGEMM take.
 
-        A packed row is bytes; other rows have the type of their values.
+        A packed row is bytes; other rows have the type of their values. The tensor's
+        `page_format` is the view's.
         """
-        return self.tensor(self.proto.pages[self._find(name).name])
+        view = self._find(name)
+        pages = self.tensor(self.proto.pages[view.name])
+        pages.page_format = view.format  # type: ignore[attr-defined]
+        return pages
 
     def tensor(self, which: str | tensor_pb2.Tensor) -> torch.Tensor:
         """Returns a RoPE table or a weight by name, or one of a step's tensors."""

@@ -6,6 +6,7 @@ It reads pages as FlashMLA and DeepGEMM do, so it also serves to check their wir
 import torch
 
 from attnprep import errors
+from attnprep.v1 import view_pb2
 
 _FP8 = torch.float8_e4m3fn
 
@@ -21,33 +22,41 @@ def _split_rows(
     return values, scales
 
 
+def _whole_rows(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    return pages.view(torch.uint8)[slots // pages.shape[1], slots % pages.shape[1], 0]
+
+
 def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     groups: torch.Tensor = values.view(_FP8).float().unflatten(-1, (scales.shape[-1], -1))
     return (groups * scales[..., None]).flatten(-2)
 
 
-def read_rows(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+def read_rows(pages: torch.Tensor, slots: torch.Tensor, page_format: int = 0) -> torch.Tensor:
     """Decodes rows of `Cache.pages` to fp32 [*slots.shape, width]. A slot of -1 gives zeros.
 
-    Plain FP8 rows are not multiplied by their layer's scale.
+    Plain FP8 rows are not multiplied by their layer's scale. A copy of the pages needs the
+    `page_format` that the original has.
     """
     at = slots.long().clamp(min=0)
-    size = pages.shape[-1]
-    if size == 584:
+    page_format = page_format or getattr(pages, "page_format", 0)
+    if page_format == view_pb2.PAGE_FORMAT_KV584:
         values, scales = _split_rows(pages, at, 576)
         nope = _scaled(values[..., :448], torch.exp2(scales[..., :7].float() - 127))
         rows = torch.cat([nope, values[..., 448:].view(torch.bfloat16).float()], -1)
-    elif size == 132:
+    elif page_format == view_pb2.PAGE_FORMAT_INDEX_FP8:
         rows = decode_index_keys(*_split_rows(pages, at, 128))
-    elif size == 68:
-        raise errors.InvalidArgumentError("the reference does not read MXFP4 index keys")
+    elif page_format == view_pb2.PAGE_FORMAT_KV656:
+        row = _whole_rows(pages, at)
+        nope = _scaled(row[..., :512], row[..., 512:528].view(torch.float32))
+        rows = torch.cat([nope, row[..., 528:].view(torch.bfloat16).float()], -1)
+    elif page_format and pages.dtype != torch.uint8:
+        rows = _whole_rows(pages, at).view(pages.dtype).float()
     else:
-        row = pages.view(torch.uint8)[at // pages.shape[1], at % pages.shape[1], 0]
-        if size == 656:
-            nope = _scaled(row[..., :512], row[..., 512:528].view(torch.float32))
-            rows = torch.cat([nope, row[..., 528:].view(torch.bfloat16).float()], -1)
-        else:
-            rows = row.view(pages.dtype).float()
+        raise errors.InvalidArgumentError(
+            f"the reference does not read {view_pb2.PageFormat.Name(page_format)}"
+            if page_format
+            else "these pages are not from Cache.pages, so give their page_format"
+        )
     return rows.masked_fill(slots[..., None] < 0, 0)
 
 
