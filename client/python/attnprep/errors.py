@@ -106,7 +106,7 @@ def from_rpc(error: grpc.RpcError) -> Error:
         )
     result = from_status(error.code().value[0], error.details() or "")
     if isinstance(result, ResourceExhaustedError):
-        trailers: dict[str, Any] = dict(tuple(error.trailing_metadata() or ()))
-        missing = trailers.get("attnprep-missing-pages-bin", b"")
+        trailers: Any = error.trailing_metadata() or ()
+        missing = dict(tuple(trailers)).get("attnprep-missing-pages-bin", b"")
         result.missing_pages = dict(sequences_pb2.MissingPages.FromString(missing).pages)
     return result
