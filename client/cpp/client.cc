@@ -66,17 +66,17 @@ absl::StatusOr<std::shared_ptr<Client>> Client::Connect(const ClientOptions& opt
   return client;
 }
 
-absl::StatusOr<std::shared_ptr<Client>> Client::Reconnect(const ClientOptions& options,
+// NOLINTNEXTLINE(performance-unnecessary-value-param): they may be those of the old client.
+absl::StatusOr<std::shared_ptr<Client>> Client::Reconnect(ClientOptions options,
                                                           absl::Span<Cache* const> caches,
                                                           absl::Duration timeout) {
-  const ClientOptions own = options;  // They may be the old client's.
   const absl::Time deadline = absl::Now() + timeout;
   for (const Cache* cache : caches) {
     if (cache->durable_ == nullptr) return absl::FailedPreconditionError("a cache is not durable");
   }
   while (true) {
     for (Cache* cache : caches) cache->slab_.owner_ = cache->durable_;  // Lets go of its client.
-    absl::StatusOr<std::shared_ptr<Client>> client = Connect(own);
+    absl::StatusOr<std::shared_ptr<Client>> client = Connect(options);
     for (Cache* cache : caches) {
       if (!client.ok()) break;
       if (absl::Status reopened = (*client)->Reopen(*cache); !reopened.ok()) client = reopened;

@@ -45,7 +45,7 @@ class Client : public std::enable_shared_from_this<Client> {
   // The durable `caches` stay mapped throughout and keep their ids, so their pointers,
   // tensors and views stay valid. Drop the old client and its other handles first: the next service
   // may need their memory. NOT_FOUND if a cache is gone. After an error it can be called again.
-  static absl::StatusOr<std::shared_ptr<Client>> Reconnect(const ClientOptions& options,
+  static absl::StatusOr<std::shared_ptr<Client>> Reconnect(ClientOptions options,
                                                            absl::Span<Cache* const> caches,
                                                            absl::Duration timeout);
   ~Client();

@@ -42,11 +42,13 @@ using PrefixStub = v1::PrefixService::Stub;
 using Action = std::function<absl::Status(const std::shared_ptr<Client>&)>;
 
 Action Create(const std::string& name) {
-  return [=](auto client) { return client->CreateCache(name, bench::MainJob::Layout()).status(); };
+  return [=](const auto& client) {
+    return client->CreateCache(name, bench::MainJob::Layout()).status();
+  };
 }
 
 Action Delete(const std::string& name) {
-  return [=](auto client) { return client->DeleteCache(name); };
+  return [=](const auto& client) { return client->DeleteCache(name); };
 }
 
 // Joins the directory of cache "a", and publishes so many blocks.
