@@ -45,10 +45,10 @@ class Admission {
             : "the service is stopping and takes no new work");
   }
 
-  // Call Leave afterwards, whatever it returns.
-  absl::Status Enter(std::string_view method) {
+  // Call Leave afterwards, whatever it returns. The limit does not hold for one that is `exempt`.
+  absl::Status Enter(std::string_view method, bool exempt) {
     // Probes must get through, or a busy service would be restarted.
-    if (++running_[KindOf(method)] > limit_ && method != "GetServerInfo" &&
+    if (++running_[KindOf(method)] > limit_ && !exempt && method != "GetServerInfo" &&
         method != "GetDrained") {
       return absl::ResourceExhaustedError(absl::StrFormat(
           "%d such RPCs are in progress, the most that --max_rpcs allows; try again", limit_));

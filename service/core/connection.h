@@ -42,6 +42,9 @@ class Connection {
   // The queue of its calls. A number that Submit gives is a fence on timeline 0.
   const std::shared_ptr<Queue>& queue() const { return queue_; }
 
+  // Its calls and copies whose RPCs are in progress.
+  std::atomic<uint32_t>& calls() { return calls_; }
+
   // Returns the resource's id: a new one, unless `id` gives that of an earlier service.
   absl::StatusOr<uint64_t> Add(Kind kind, std::shared_ptr<Resource> resource, uint64_t id = 0);
   uint32_t Count(Kind kind) const;
@@ -81,6 +84,7 @@ class Connection {
   v1::Timelines timelines_;
   uint64_t* words_ = nullptr;
   std::shared_ptr<Queue> queue_;
+  std::atomic<uint32_t> calls_ = 0;
 
   mutable absl::Mutex mutex_;
   absl::flat_hash_map<uint64_t, IdEntry> held_ ABSL_GUARDED_BY(mutex_);

@@ -224,14 +224,14 @@ class AttnPrepService final
 
   grpc::Status Run(ServerContext* context, const v1::RunRequest* request,
                    v1::RunResponse* response) override {
-    return Handle(core_, "Run", *context, [&] {
+    return HandleWork(core_, request->connection(), "Run", *context, [&] {
       return service::Run(core_, *request, *response, [&] { return CheckCaller(*context); });
     });
   }
 
   grpc::Status WriteTensor(ServerContext* context, const v1::WriteTensorRequest* request,
                            v1::WriteTensorResponse*) override {
-    return Handle(core_, "WriteTensor", *context, [&] {
+    return HandleWork(core_, request->connection(), "WriteTensor", *context, [&] {
       return service::WriteTensor(
           core_, *request, [&](auto to, auto data) { return sequences_.CheckWrite(to, data); },
           [&] { return CheckCaller(*context); });
@@ -240,7 +240,7 @@ class AttnPrepService final
 
   grpc::Status ReadTensor(ServerContext* context, const v1::ReadTensorRequest* request,
                           v1::ReadTensorResponse* response) override {
-    return Handle(core_, "ReadTensor", *context, [&] {
+    return HandleWork(core_, request->connection(), "ReadTensor", *context, [&] {
       return service::ReadTensor(core_, *request, *response, [&] { return CheckCaller(*context); });
     });
   }

@@ -32,10 +32,10 @@ void RecordRpc(Core& core, std::string_view method, const grpc::ServerContextBas
 }
 
 grpc::Status Handle(Core& core, std::string_view method, grpc::ServerContext& context,
-                    absl::FunctionRef<absl::Status()> handler) {
+                    absl::FunctionRef<absl::Status()> handler, bool exempt) {
   const absl::Time start = absl::Now();
   absl::Status status = core.scheduler().health();
-  status.Update(core.admission().Enter(method));
+  status.Update(core.admission().Enter(method, exempt));
   if (status.ok()) status = CheckCaller(context);
   if (status.ok()) status = handler();
   if (absl::IsInternal(status)) core.scheduler().CheckDevice();
@@ -46,6 +46,15 @@ grpc::Status Handle(Core& core, std::string_view method, grpc::ServerContext& co
       context.AddTrailingMetadata(std::string(key), std::string(value));
   });
   return ToGrpc(status);
+}
+
+grpc::Status HandleWork(Core& core, uint64_t connection, std::string_view method,
+                        grpc::ServerContext& context, absl::FunctionRef<absl::Status()> handler) {
+  const auto found = core.connections().Find(connection);
+  grpc::Status status =
+      Handle(core, method, context, handler, found.ok() && (*found)->calls()++ == 0);
+  if (found.ok()) --(*found)->calls();
+  return status;
 }
 
 grpc::Status HandleOn(Core& core, uint64_t connection, std::string_view method,

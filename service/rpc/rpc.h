@@ -25,7 +25,12 @@ void RecordRpc(Core& core, std::string_view method, const grpc::ServerContextBas
 // Runs a handler, unless the caller has gone or the device has failed, and records the RPC. The
 // payloads of its status become trailers.
 grpc::Status Handle(Core& core, std::string_view method, grpc::ServerContext& context,
-                    absl::FunctionRef<absl::Status()> handler);
+                    absl::FunctionRef<absl::Status()> handler, bool exempt = false);
+
+// For a call or a copy. A connection can always have one in progress, so that the waiting calls of
+// other clients never keep out its steps.
+grpc::Status HandleWork(Core& core, uint64_t connection, std::string_view method,
+                        grpc::ServerContext& context, absl::FunctionRef<absl::Status()> handler);
 
 // The same, for a request that names a connection.
 grpc::Status HandleOn(Core& core, uint64_t connection, std::string_view method,

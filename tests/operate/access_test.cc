@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "client/cpp/request_id.h"
 #include "grpcpp/grpcpp.h"
+#include "runtime/words.h"
 #include "tests/operate/operate_test.h"
 
 namespace attnprep::test {
@@ -206,6 +207,21 @@ TEST(LimitsTest, WaitingRpcsAreBoundedAndKeepNoOthersOut) {
   waiter.wait();
   EXPECT_TRUE(Eventually([&] { return absl::IsDeadlineExceeded(wait_briefly()); }))
       << "the wait was cancelled";
+}
+
+TEST(LimitsTest, OneClientsWaitingCallsDoNotKeepOutAnothers) {
+  const auto service = StartOnCpu({"--max_rpcs=1"});
+  const auto stalled = Must(Client::Connect({.address = service->address()}));
+  v1::RunRequest waiting, more;
+  waiting.add_after()->set_timeline(runtime::kFirstClientTimeline);
+  waiting.mutable_after(0)->set_value(1);
+  auto waiter = std::async(std::launch::async, [&] { return stalled->Send(waiting).status(); });
+  EXPECT_TRUE(
+      Eventually([&] { return Must(bench::ScrapeMetric(*service, "attnprep_queued_work")) == 1; }));
+  EXPECT_FAILS(stalled->Send(more), kResourceExhausted, "--max_rpcs");
+  EXPECT_OK(Must(Client::Connect({.address = service->address()}))->Send(more));
+  runtime::Store(stalled->timelines() + runtime::kFirstClientTimeline, 1);
+  EXPECT_OK(waiter.get());
 }
 
 TEST(LimitsTest, ARequestOfCountlessPartsIsRefusedBeforeItIsParsed) {
