@@ -30,6 +30,14 @@ absl::Status CheckFits(v1::ExportHeader exported, const TransferLayout& layout) 
       "the export does not fit the cache or the pages. From the export to them:\n", differences));
 }
 
+absl::Status SendInPieces(std::string_view bytes,
+                          absl::FunctionRef<absl::Status(std::string_view)> sink) {
+  for (size_t at = 0; at < bytes.size(); at += kPieceVectors * kVectorBytes) {
+    ABSL_RETURN_IF_ERROR(sink(bytes.substr(at, kPieceVectors * kVectorBytes)));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Open(TransferStore& store,
@@ -111,11 +119,18 @@ absl::Status Exporter::WriteTo(std::span<std::byte> target) {
 }
 
 absl::Status Exporter::Stream(absl::FunctionRef<absl::Status(std::string_view)> sink) {
-  // The checksums come first, so the pages are read twice.
-  ABSL_ASSIGN_OR_RETURN(std::string piece, Pack(nullptr));
-  for (size_t at = 0; at < piece.size(); at += kPieceVectors * kVectorBytes) {
-    ABSL_RETURN_IF_ERROR(sink(std::string_view(piece).substr(at, kPieceVectors * kVectorBytes)));
+  if (layout_.vectors() <= kPieceVectors) {
+    std::string pages(layout_.vectors() * kVectorBytes, '\0');
+    ABSL_ASSIGN_OR_RETURN(const std::string prologue,
+                          Pack(reinterpret_cast<std::byte*>(pages.data())));
+    ABSL_RETURN_IF_ERROR(SendInPieces(prologue, sink));
+    ABSL_RETURN_IF_ERROR(SendInPieces(pages, sink));
+    store_.exported_bytes.Increment(static_cast<double>(prologue.size() + pages.size()));
+    return absl::OkStatus();
   }
+  // The checksums come first, so pages that fill more than a piece are read twice.
+  ABSL_ASSIGN_OR_RETURN(std::string piece, Pack(nullptr));
+  ABSL_RETURN_IF_ERROR(SendInPieces(piece, sink));
   std::vector<uint64_t> unused(layout_.layers.size());
   for (uint64_t at = 0; at < layout_.vectors(); at += kPieceVectors) {
     const uint64_t end = std::min(layout_.vectors(), at + kPieceVectors);
