@@ -15,9 +15,10 @@
 #include "client/cpp/sequences.h"
 #include "runtime/ops/view.h"
 #include "runtime/shared_memory.h"
+#include "runtime/unnamed_memory.h"
 #include "service/model/budget.h"
 #include "service/model/model.h"
-#include "service/sequences/sequence_table.h"
+#include "service/sequences/table_journal.h"
 
 namespace attnprep::bench {
 namespace {
@@ -52,17 +53,23 @@ absl::StatusOr<double> MedianMicroseconds(absl::FunctionRef<absl::Status(int)> r
 }
 
 // Append and Commit on the page allocator alone, which has pages but no memory behind them.
-absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report) {
+absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, bool durable, Report& report) {
   v1::ModelSpec spec = Flash();
   spec.set_expected_context(context + kSteps * tokens + kManySequences);
   ABSL_ASSIGN_OR_RETURN(const service::ModelLayout layout, service::LayOutModel(spec));
   service::SequenceTable table(layout.model, 0);
+  ABSL_ASSIGN_OR_RETURN(const auto memory, runtime::CreateUnnamedMemory(1 << 30));
+  service::Journal journal(memory->bytes());
+  std::unique_ptr<service::TableJournal> follower;
   v1::CommitResponse response;
   const auto step = [&](v1::AppendRequest& append, v1::CommitRequest& commit) -> absl::Status {
     append.set_step(table.last_step() + 1);
     commit.set_step(append.step());
     ABSL_RETURN_IF_ERROR(table.Append(append).status());
-    return table.Commit(commit, response);
+    if (follower != nullptr) follower->Flush();
+    ABSL_RETURN_IF_ERROR(table.Commit(commit, response));
+    if (follower != nullptr) follower->Flush();
+    return absl::OkStatus();
   };
 
   v1::AppendRequest decode;
@@ -83,15 +90,22 @@ absl::Status BenchBookkeeping(uint32_t context, uint32_t tokens, Report& report)
     decode.add_tokens(tokens);
     accept.add_accepted(1 + i % tokens);
   }
+  if (durable) {
+    ABSL_ASSIGN_OR_RETURN(follower, service::TableJournal::Attach(layout.model, table, journal));
+    // As in a service that has run for a while, the journal's pages are there already.
+    std::ranges::fill(memory->bytes().first(32 << 20), std::byte{0});
+    follower->Compact();
+    follower->Compact();
+  }
   std::vector<double> times;
   for (int i = 0; i < kSteps; ++i) {
     const Stopwatch stopwatch;
     ABSL_RETURN_IF_ERROR(step(decode, accept));
     times.push_back(stopwatch.Microseconds());
   }
-  report.Add(
-      absl::StrCat("bookkeeping, ", kManySequences, " x ", tokens, " tokens after ", context),
-      Spread(times));
+  report.Add(absl::StrCat("bookkeeping, ", kManySequences, " x ", tokens, " tokens after ", context,
+                          durable ? ", durable" : ""),
+             Spread(times));
   return absl::OkStatus();
 }
 
@@ -284,9 +298,11 @@ absl::Status ReportOverhead(v1::ModelSpec spec, const std::string& preset, Repor
 
 absl::Status BenchSequences(Client& client, Report& report) {
   for (const uint32_t context : {1'000, 100'000, 1'000'000}) {
-    ABSL_RETURN_IF_ERROR(BenchBookkeeping(context, 1, report));
+    for (const bool durable : {false, true}) {
+      ABSL_RETURN_IF_ERROR(BenchBookkeeping(context, 1, durable, report));
+    }
   }
-  ABSL_RETURN_IF_ERROR(BenchBookkeeping(100'000, 4, report));
+  ABSL_RETURN_IF_ERROR(BenchBookkeeping(100'000, 4, /*durable=*/false, report));
   for (const char* preset : {"deepseek-v4-flash", "deepseek-v3.2"}) {
     ABSL_RETURN_IF_ERROR(BenchLookup(preset, 100'000, report));
   }

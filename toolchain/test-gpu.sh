@@ -21,7 +21,7 @@ step() {
 
 run_tests() {
   for test in "${tests[@]}"; do
-    step "$1$(basename "$test")" '^\[ +(PASSED|FAILED|SKIPPED)' "$test" --gtest_filter='-*/cpu'
+    step "$1$(basename "$test")" '^\[ +(PASSED|FAILED|SKIPPED)' "$test" --gtest_filter='-*/cpu:*/blocking:CrashPointsTest.*'
   done
 }
 

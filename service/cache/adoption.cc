@@ -74,17 +74,23 @@ void CacheStore::Adopt(DurableStore& store, const DurableStore::Caches& found) {
   durable_ = &store;
   for (const std::shared_ptr<KeptCache>& kept : found) {
     absl::StatusOr<std::shared_ptr<Cache>> cache = AdoptOne(kept);
-    const absl::MutexLock lock(mutex_);
-    if (cache.ok()) {
-      LOG(INFO) << "Adopted cache " << Quoted(kept->name()) << " of " << (*cache)->slab().size()
-                << " bytes";
-      caches_[kept->name()] = *std::move(cache);
-    } else {
-      LOG(WARNING) << "Cannot adopt cache " << Quoted(kept->name())
-                   << ", which stays with the keeper: " << cache.status().message();
-      refused_[kept->name()] = {kept, std::string(cache.status().message())};
+    if (!cache.ok()) {
+      Refuse(kept, cache.status());
+      continue;
     }
+    LOG(INFO) << "Found cache " << Quoted(kept->name()) << " of " << (*cache)->slab().size()
+              << " bytes with the keeper";
+    const absl::MutexLock lock(mutex_);
+    caches_[kept->name()] = *std::move(cache);
   }
+}
+
+void CacheStore::Refuse(const std::shared_ptr<KeptCache>& kept, const absl::Status& why) {
+  LOG(WARNING) << "Cannot adopt cache " << Quoted(kept->name())
+               << ", which stays with the keeper: " << why.message();
+  const absl::MutexLock lock(mutex_);
+  caches_.erase(kept->name());
+  refused_[kept->name()] = {kept, std::string(why.message())};
 }
 
 absl::StatusOr<std::shared_ptr<Cache>> CacheStore::AdoptOne(

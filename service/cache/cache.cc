@@ -190,8 +190,7 @@ absl::StatusOr<bool> CacheStore::Create(const v1::CreateCacheRequest& request, O
 
 absl::StatusOr<std::shared_ptr<Cache>> CacheStore::Make(const v1::CreateCacheRequest& request,
                                                         SlabLayout layout) {
-  if (durable_ != nullptr && !request.model().managed())
-    return MakeDurable(request, std::move(layout));
+  if (durable_ != nullptr) return MakeDurable(request, std::move(layout));
   ABSL_ASSIGN_OR_RETURN(auto memory,
                         allocator_.Allocate(layout.info.bytes(), Allocator::Use::kCache));
   return std::make_shared<Cache>(std::move(layout), std::move(memory));

@@ -107,6 +107,8 @@ class CacheStore {
   // Makes all caches durable from now on, and takes over those that earlier services left. One that
   // fails a check is refused and left as it is. Call it first. `store` must outlive this.
   void Adopt(DurableStore& store, const DurableStore::Caches& found);
+  // For one of those.
+  void Refuse(const std::shared_ptr<KeptCache>& kept, const absl::Status& why);
   // The reasons, by name. Such a cache can only be deleted.
   std::map<std::string, std::string> Refused() const;
   bool keeper_connected() const { return durable_ != nullptr && durable_->keeper_connected(); }

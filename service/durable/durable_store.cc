@@ -20,7 +20,8 @@ constexpr std::string_view kSlabPart = "slab";
 constexpr std::string_view kRecordsPart = "records";
 constexpr std::string_view kDirectoryPart = "directory";
 
-// The first word of the records. Raise it with any change that an earlier release would misread.
+// The first word of the records. Raise it with any change that another release would misread,
+// such as one to the calls that TableJournal repeats.
 constexpr uint64_t kRecordsVersion = 1;
 // The journals follow it. Pages are taken as they are touched, so the sizes cost only addresses.
 constexpr uint64_t kJournalBytes = uint64_t{2} << 30;

@@ -79,6 +79,9 @@ absl::StatusOr<std::unique_ptr<ManagedCache>> ManagedCache::Create(const Cache& 
                                                                    runtime::Stream& stream,
                                                                    StepCounters counters) {
   std::unique_ptr<ManagedCache> managed(new ManagedCache(cache, stream, counters));
+  if (cache.kept() != nullptr) {
+    ABSL_RETURN_IF_ERROR(managed->Restore(*cache.kept()));
+  }
   const auto& pools = cache.model()->pools();
   std::vector<kernels::StepView> views;
   for (const v1::Layer& layer : cache.model()->layers()) {
@@ -101,6 +104,39 @@ absl::StatusOr<std::unique_ptr<ManagedCache>> ManagedCache::Create(const Cache& 
   return managed;
 }
 
+absl::Status ManagedCache::Restore(KeptCache& kept) {
+  const absl::MutexLock lock(mutex_);
+  ABSL_ASSIGN_OR_RETURN(
+      journal_,
+      TableJournal::Attach(*cache_.model(), table_, kept.journal(KeptCache::Section::kSequences)));
+  if (const TableJournal::Moves& moves = journal_->moves(); !moves.done()) {
+    ABSL_RETURN_IF_ERROR(CopyMoved(moves.all, moves.copies));
+  }
+  kernels::StepProgress progress;
+  ABSL_RETURN_IF_ERROR(Read(steps_offset_, &progress, sizeof(progress)));
+  inherited_engine_ = progress.engine != 0 ? progress.engine : progress.last_engine;
+  // The last service may have died before it told the device what a commit had moved.
+  v1::CacheStatus status;
+  table_.Report(status);
+  for (uint64_t step = status.next_step() - status.uncommitted_steps(); step < status.next_step();
+       ++step) {
+    scheduled_[step % kernels::kStepSlots] = {absl::Now(), table_.Descriptor(step).header.tokens};
+    ABSL_RETURN_IF_ERROR(WriteStarts(step));
+  }
+  return absl::OkStatus();
+}
+
+void ManagedCache::Checkpoint() {
+  const absl::MutexLock lock(mutex_);
+  if (journal_ != nullptr) journal_->Compact();
+}
+
+absl::Status ManagedCache::WriteStarts(uint64_t step) {
+  const std::span<const kernels::StepRequest> requests = table_.Descriptor(step).requests;
+  return Write(SlotOffset(step) + sizeof(kernels::StepHeader), requests.data(),
+               requests.size_bytes());
+}
+
 absl::Status ManagedCache::Write(uint64_t offset, const void* data, size_t bytes) {
   ABSL_RETURN_IF_ERROR(stream_.Copy(cache_.slab().data() + steps_offset_ + offset, data, bytes));
   return stream_.Synchronize();
@@ -112,15 +148,26 @@ absl::Status ManagedCache::Read(uint64_t offset, void* data, size_t bytes) {
 }
 
 absl::Status ManagedCache::MovePages(std::span<const Pools::Move> moves) {
-  std::byte* slab = cache_.slab().data();
+  mutex_.AssertHeld();  // The table calls it.
   counters_.moved_pages.Increment(static_cast<double>(moves.size()));
+  if (journal_ != nullptr) journal_->BeginMoves(moves);
+  return CopyMoved(moves, 0);
+}
+
+absl::Status ManagedCache::CopyMoved(std::span<const Pools::Move> moves, size_t first_copy) {
+  std::byte* slab = cache_.slab().data();
   std::byte* spare = slab + cache_.tensors().at(std::string(kSpareTensor)).offset();
-  for (const auto [from, to, bytes] : moves) {
+  for (size_t copy = first_copy; copy < 2 * moves.size(); ++copy) {
+    const auto [from, to, bytes] = moves[copy / 2];
     const bool overlaps = to + bytes > from;
-    if (overlaps) {
+    if (copy % 2 == 1) {
+      ABSL_RETURN_IF_ERROR(stream_.Copy(slab + to, overlaps ? spare : slab + from, bytes));
+    } else if (overlaps) {
       ABSL_RETURN_IF_ERROR(stream_.Copy(spare, slab + from, bytes));
     }
-    ABSL_RETURN_IF_ERROR(stream_.Copy(slab + to, overlaps ? spare : slab + from, bytes));
+    if (journal_ == nullptr) continue;
+    ABSL_RETURN_IF_ERROR(stream_.Synchronize());
+    journal_->Copied();
   }
   return stream_.Synchronize();
 }
@@ -215,6 +262,7 @@ absl::Status ManagedCache::Append(const v1::AppendRequest& request, v1::Step& st
         absl::Now(), absl::c_accumulate(request.tokens(), uint64_t{0})};
     ABSL_RETURN_IF_ERROR(ForgetScales(*descriptor));
   }
+  Flush();
   slot_.clear();
   AppendBytes<kernels::StepHeader>({&descriptor->header, 1}, slot_);
   AppendBytes<kernels::StepRequest>(descriptor->requests, slot_);
@@ -239,6 +287,7 @@ absl::Status ManagedCache::Cancel(uint64_t ticket, v1::CancelResponse& response)
     }
     ABSL_RETURN_IF_ERROR(Write(SlotOffset(step), &none, sizeof(none)));
     table_.CancelLast();
+    Flush();
   }
   response.set_next_step(table_.last_step() + 1);
   return absl::OkStatus();
@@ -252,21 +301,24 @@ absl::Status ManagedCache::Settle(const v1::CommitRequest& request, kernels::Ste
   ABSL_RETURN_IF_ERROR(Read(steps_offset_ + layout_.runs + first_run * sizeof(kernels::StepRun),
                             runs.data(), std::span(runs).size_bytes()));
   const absl::Status status = table_.Commit(request, response, objection, runs);
+  Flush();
   if (absl::IsAborted(status)) counters_.failed.Increment();
   ABSL_RETURN_IF_ERROR(status);
   counters_.committed.Increment();
   const Scheduled& scheduled = scheduled_[request.step() % kernels::kStepSlots];
   counters_.metrics.CountStep(scheduled.tokens, absl::Now() - scheduled.at);
   for (uint64_t step = request.step() + 1; step <= table_.last_step(); ++step) {
-    const SequenceTable::StepDescriptor& later = table_.Descriptor(step);
-    if (!later.moved) continue;
-    ABSL_RETURN_IF_ERROR(Write(SlotOffset(step) + sizeof(kernels::StepHeader),
-                               later.requests.data(), std::span(later.requests).size_bytes()));
+    if (!table_.Descriptor(step).moved) continue;
+    ABSL_RETURN_IF_ERROR(WriteStarts(step));
   }
   return absl::OkStatus();
 }
 
 bool ManagedCache::EngineIsDead(Core& core, const kernels::StepProgress& progress) const {
+  if (inherited_engine_ != 0 &&
+      (progress.engine != 0 ? progress.engine : progress.last_engine) == inherited_engine_) {
+    return false;
+  }
   // Between steps, any process that has the cache open could be the next engine.
   if (progress.engine == 0) {
     return progress.last_engine != progress.old_engine && cache_.open_count() == 0;
@@ -320,6 +372,7 @@ absl::Status ManagedCache::Recover(const Scheduler& scheduler, CallerCheck check
   }
   const absl::MutexLock lock(mutex_);
   response.set_dropped_steps(table_.Recover());
+  Flush();
   response.set_next_step(table_.last_step() + 1);
   counters_.failed.Increment(response.dropped_steps());
   kernels::StepProgress progress;

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
@@ -18,6 +19,7 @@
 #include "service/core/core.h"
 #include "service/metrics.h"
 #include "service/sequences/sequence_table.h"
+#include "service/sequences/table_journal.h"
 
 namespace attnprep::service {
 
@@ -36,7 +38,8 @@ struct StepCounters {
 // Thread-safe. Its methods need the cache to be alive; its destructor does not.
 class ManagedCache {
  public:
-  // `cache` is managed, and has had no step. `stream` never waits for a client.
+  // `cache` is managed, and has had no step in this service. `stream` never waits for a client.
+  // DATA_LOSS if its journal fails a check.
   static absl::StatusOr<std::unique_ptr<ManagedCache>> Create(const Cache& cache,
                                                               runtime::Stream& stream,
                                                               StepCounters counters);
@@ -45,8 +48,11 @@ class ManagedCache {
   template <typename Body>
   auto WithTable(const Body& body) {
     const absl::MutexLock lock(mutex_);
+    const absl::Cleanup flush = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { Flush(); };
     return body(table_);
   }
+  // Leaves a durable cache's journal without calls that the next release would have to repeat.
+  void Checkpoint();
 
   // These do what their RPCs say.
   absl::Status Append(const v1::AppendRequest& request, v1::Step& step);
@@ -58,12 +64,21 @@ class ManagedCache {
 
  private:
   ManagedCache(const Cache& cache, runtime::Stream& stream, StepCounters counters);
+  absl::Status Restore(KeptCache& kept);
+  // After each change to the table, and before the device or a client hears of it.
+  void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (journal_ != nullptr) journal_->Flush();
+  }
+  absl::Status WriteStarts(uint64_t step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t SlotOffset(uint64_t step) const {
     return layout_.ring + step % kernels::kStepSlots * layout_.slot_bytes;
   }
   absl::Status Write(uint64_t offset, const void* data, size_t bytes);
   absl::Status Read(uint64_t offset, void* data, size_t bytes);
   absl::Status MovePages(std::span<const Pools::Move> moves);
+  // Each move is two copies, as TableJournal::Moves counts them.
+  absl::Status CopyMoved(std::span<const Pools::Move> moves, size_t first_copy)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Sets the member at `offset` of each view's kernels::ViewRecord to 0.
   absl::Status ClearRecords(size_t offset);
   // Lets the next rows decide the FP8 scales, if `descriptor` holds the only rows that there are.
@@ -86,8 +101,11 @@ class ManagedCache {
   const kernels::StepLayout layout_;
   const uint64_t steps_offset_;  // In the slab.
 
+  uint32_t inherited_engine_ = 0;  // It may be running, though it has no connection here.
+
   absl::Mutex mutex_;
   SequenceTable table_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<TableJournal> journal_ ABSL_GUARDED_BY(mutex_);  // Null unless it is durable.
   std::string slot_ ABSL_GUARDED_BY(mutex_);  // A slot of the ring, on its way to the device.
   struct Scheduled {
     absl::Time at;

@@ -38,6 +38,36 @@ Pools::Pools(const v1::Model& model) {
   AddGap(begin, {.end = model.shared_bytes()});
 }
 
+bool Pools::FreeTheRest(std::vector<std::pair<uint32_t, int32_t>> held) {
+  for (Pool& pool : pools_) {
+    pool.cached = 0;
+    for (const FreePage& free : std::exchange(pool.free, {})) {
+      const Page& page = pool[free.page];
+      if (page.references == 0 && page.keeps == 0) Free(pool, {free.page, last_});
+    }
+  }
+  std::ranges::sort(held);
+  held.erase(std::ranges::unique(held).begin(), held.end());
+  std::vector<std::pair<uint64_t, uint64_t>> taken;  // Of the shared bytes.
+  for (const auto& [p, number] : held) {
+    Pool& pool = pools_[p];
+    pool[number].last_step = last_;
+    pool.cached += pool[number].references == 0 ? 1 : 0;
+    if (pool.stride > 0)
+      taken.emplace_back(number * pool.stride, number * pool.stride + pool.extent);
+  }
+  if (gaps_.empty()) return taken.empty();
+  uint64_t begin = gaps_.begin()->first;
+  const uint64_t last = RemoveGap(begin).end;
+  std::ranges::sort(taken);
+  taken.emplace_back(last, last);
+  for (const auto& [first, end] : taken) {
+    if (first < begin) return false;
+    AddGap(std::exchange(begin, end), {first, last_});
+  }
+  return true;
+}
+
 void Pools::AddGap(uint64_t begin, Gap gap) {
   if (begin == gap.end) return;
   gaps_.emplace(begin, gap);

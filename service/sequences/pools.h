@@ -54,6 +54,14 @@ class Pools {
   uint32_t Ordinal(uint32_t pool, int32_t page) const { return page >> pools_[pool].shift; }
   uint32_t Ordinals(uint32_t pool) const { return pools_[pool].pages.size(); }
 
+  bool Has(uint32_t pool, int32_t page) const {
+    return pool < size() && page > 0 && std::cmp_less(page, pools_[pool].numbers);
+  }
+
+  // For new pools that were told of an earlier service's pages with Ref and Keep alone. `held`
+  // lists them by pool, and all others count as freed just now. False if two of them overlap.
+  bool FreeTheRest(std::vector<std::pair<uint32_t, int32_t>> held);
+
   // The steps after `ended`, up to `last`, are scheduled.
   void SetSteps(uint64_t ended, uint64_t last) {
     ended_ = ended;

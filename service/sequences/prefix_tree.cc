@@ -36,6 +36,7 @@ template <typename Change>
 void PrefixTree::Update(Node& node, const Change& change) {
   evictable_.erase({node.last_use, &node});
   change();
+  if (changes_ != nullptr) (*changes_)[node.id] = &node;
   if (IsLeaf(node) || !node.point.empty()) evictable_.emplace(node.last_use, &node);
 }
 
@@ -101,6 +102,7 @@ ResumePoint PrefixTree::Find(const Content& content, uint32_t limit, std::vector
 PrefixTree::Node& PrefixTree::Add(Node* parent, std::string_view name, uint32_t tokens) {
   auto owned = std::make_unique<Node>(parent, std::string(name));
   Node& node = *owned;
+  node.id = ++last_id_;
   nodes_.emplace(Key(parent, node.name), std::move(owned));
   Update(node, [&] { node.last_use = ++clock_; });
   if (parent == nullptr) return node;
@@ -141,7 +143,7 @@ void PrefixTree::Extend(const Content& content, std::span<const int32_t> pages, 
     // Of two pages with the same tokens, one that is in use anyway costs nothing to keep.
     if (node->page == 0 || pools_.references(kernels::kContextPool, node->page) == 0) {
       if (blocks_.erase(node->page) > 0) pools_.Unkeep(kernels::kContextPool, node->page);
-      node->page = pages[i];
+      Update(*node, [&] { node->page = pages[i]; });
       pools_.Keep(kernels::kContextPool, node->page);
       blocks_.emplace(node->page, node);
     }
@@ -204,6 +206,7 @@ bool PrefixTree::Evict() {
       parent->last_use = std::max(parent->last_use, node.last_use);
     });
   }
+  if (changes_ != nullptr) (*changes_)[node.id] = nullptr;
   nodes_.erase(nodes_.find(Key(node.parent, node.name)));
   return true;
 }
@@ -219,6 +222,31 @@ void PrefixTree::Renumber(const Pools::Numbers& numbers) {
     renumber(kernels::kContextPool, node->page);
     if (node->page != 0) blocks_.emplace(node->page, node.get());
   }
+}
+
+void PrefixTree::ForEach(absl::FunctionRef<void(const Node&)> visit) const {
+  for (const auto& [key, node] : nodes_) visit(*node);
+}
+
+PrefixTree::Node* PrefixTree::Restore(Node saved) {
+  if (nodes_.contains(Key(saved.parent, saved.name)) || blocks_.contains(saved.page))
+    return nullptr;
+  auto owned = std::make_unique<Node>(std::move(saved));
+  Node& node = *owned;
+  nodes_.emplace(Key(node.parent, node.name), std::move(owned));
+  last_id_ = std::max(last_id_, node.id);
+  clock_ = std::max(clock_, node.last_use & ~kUsed);
+  Update(node, [] {});
+  for (const kernels::PageEntry& entry : node.point) pools_.Keep(entry.pool, entry.page);
+  if (node.page != 0) {
+    pools_.Keep(kernels::kContextPool, node.page);
+    blocks_.emplace(node.page, &node);
+  }
+  if (Node* parent = node.parent) {
+    parent->short_children += node.page == 0 ? 1 : 0;
+    Update(*parent, [&] { ++parent->children; });
+  }
+  return &node;
 }
 
 void PrefixTree::Clear() {

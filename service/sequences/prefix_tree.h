@@ -15,6 +15,7 @@
 #include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "service/sequences/pools.h"
 
 namespace attnprep::service {
@@ -56,7 +57,10 @@ class PrefixTree {
     uint64_t last_use = 0;
     std::vector<kernels::PageEntry> point;
     std::string hash;  // For routers.
+    uint64_t id = 0;   // Counts up from 1.
   };
+  // By id: the nodes that are new or have changed, and null for those that are gone.
+  using Changes = absl::flat_hash_map<uint64_t, const Node*>;
   struct Counts {
     uint64_t hits = 0;
     uint64_t misses = 0;
@@ -90,6 +94,13 @@ class PrefixTree {
   // Since the last call.
   Counts TakeCounts() { return std::exchange(counts_, {}); }
 
+  // For a journal.
+  void ReportChangesTo(Changes* changes) { changes_ = changes; }
+  uint64_t last_id() const { return last_id_; }
+  void ForEach(absl::FunctionRef<void(const Node&)> visit) const;
+  // Adds a node of an earlier service, after its parent. Null if the tree has it, or its page.
+  Node* Restore(Node saved);
+
  private:
   using Key = std::pair<const Node*, std::string_view>;
 
@@ -112,6 +123,8 @@ class PrefixTree {
   absl::btree_map<int32_t, const Node*> blocks_;
   absl::btree_set<std::pair<uint64_t, Node*>> evictable_;  // By last use.
   uint64_t clock_ = 0;
+  uint64_t last_id_ = 0;
+  Changes* changes_ = nullptr;
   Counts counts_;
 };
 

@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "service/sequences/sequence_table.h"
+#include "service/sequences/table_journal.h"
 
 namespace attnprep::service {
 
@@ -177,6 +178,7 @@ absl::Status SequenceTable::Commit(const v1::CommitRequest& request, v1::CommitR
       step.result.add_lengths(sequence != nullptr ? sequence->committed.length : 0);
     }
     ++last_committed_;
+    if (journal_ != nullptr) journal_->Committed(request, objection, runs);
     failed_steps_ += aborted ? 1 : 0;
   }
   ABSL_RETURN_IF_ERROR(step.failure);

@@ -137,7 +137,7 @@ absl::StatusOr<SequenceTable::PageSet> SequenceTable::Hold(uint64_t id,
 
 absl::StatusOr<SequenceTable::PageSet> SequenceTable::HoldOwn(uint64_t id,
                                                               v1::ExportedSequence& description) {
-  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
+  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Changed(id));
   if (sequence->scheduled != sequence->committed.length) {
     return absl::FailedPreconditionError(
         absl::StrCat("sequence ", Quoted(sequence->key), " has uncommitted steps"));
@@ -166,7 +166,7 @@ absl::StatusOr<SequenceTable::PageSet> SequenceTable::HoldOwn(uint64_t id,
 
 absl::Status SequenceTable::Offload(uint64_t id) {
   if (Contains(id) && Lookup(id)->offloaded) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
+  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Changed(id));
   if (!sequence->split.has_value()) {
     return absl::FailedPreconditionError(absl::StrCat(
         "sequence ", Quoted(sequence->key), " has not been exported with own_pages as it is now"));
@@ -207,6 +207,7 @@ absl::StatusOr<uint64_t> SequenceTable::FindOffloaded(
 absl::Status SequenceTable::Return(const v1::ExportedSequence& description, const PageSet& own) {
   ABSL_ASSIGN_OR_RETURN(const uint64_t id, FindOffloaded(description));
   Sequence& sequence = *Lookup(id);
+  Changes(sequence);
   PageSet all(pools_.size());
   for (uint32_t p = 0; p < pools_.size(); ++p) {
     std::ranges::merge(own[p], sequence.shared[p], std::back_inserter(all[p]), {}, &LivePage::index,
@@ -280,6 +281,7 @@ absl::StatusOr<uint64_t> SequenceTable::Adopt(const v1::ExportedSequence& descri
 void SequenceTable::Arrived(uint64_t id, uint64_t origin) {
   Sequence* sequence = Lookup(id);
   if (sequence == nullptr) return;
+  Changes(*sequence);
   sequence->arriving = false;
   sequence->appendable = true;
   if (sequence->seen == 0) sequence->origin = origin | 2;
@@ -288,6 +290,7 @@ void SequenceTable::Arrived(uint64_t id, uint64_t origin) {
 
 void SequenceTable::Restored(uint64_t id, bool owns_tail) {
   Sequence& sequence = sequences_[Row(id)];
+  Changes(sequence);
   sequence.arriving = false;
   sequence.owns_tail = owns_tail;
   Publish(sequence);

@@ -5,6 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "service/sequences/sequence_table.h"
+#include "service/sequences/table_journal.h"
 
 namespace attnprep::service {
 namespace {
@@ -21,7 +22,7 @@ void Overwrite(std::vector<T>& to, size_t start, const Range& from) {
 
 // Whether Overwrite would change any of the first `count`.
 template <typename T, typename Range>
-bool Changes(const std::vector<T>& to, size_t count, size_t start, const Range& from) {
+bool Differs(const std::vector<T>& to, size_t count, size_t start, const Range& from) {
   const size_t end = std::min({count, to.size(), start + from.size()});
   return start < end && !std::equal(to.begin() + start, to.begin() + end, from.begin());
 }
@@ -92,7 +93,7 @@ Content SequenceTable::CommittedContent(uint64_t id) const {
 
 void SequenceTable::Record(Sequence& sequence, uint32_t start,
                            std::span<const uint32_t> ids) const {
-  if (Changes(sequence.content.token_ids, sequence.prompt, start, ids)) {
+  if (Differs(sequence.content.token_ids, sequence.prompt, start, ids)) {
     sequence.prompt = 0;  // It has taken another turn, so the rest of its prompt will not follow.
     CutContent(sequence, start);
   }
@@ -124,8 +125,8 @@ absl::Status SequenceTable::RecordTokens(const v1::RecordTokensRequest& request)
                                               " tokens, of which ", known, " are recorded"));
   }
   const uint32_t found = sequence->tip != nullptr ? sequence->tip->length : 0;
-  if (Changes(content.token_ids, found, start, request.token_ids()) ||
-      Changes(content.block_hashes, found / Block(), start / Block(), given.block_hashes)) {
+  if (Differs(content.token_ids, found, start, request.token_ids()) ||
+      Differs(content.block_hashes, found / Block(), start / Block(), given.block_hashes)) {
     return absl::FailedPreconditionError(
         absl::StrCat("other sequences can find the first ", found,
                      " tokens, so these cannot change; truncate it"));
@@ -136,11 +137,12 @@ absl::Status SequenceTable::RecordTokens(const v1::RecordTokensRequest& request)
     Record(*sequence, start, request.token_ids());
   }
   Publish(*sequence);
+  if (journal_ != nullptr) journal_->Recorded(request);
   return absl::OkStatus();
 }
 
 void SequenceTable::Publish(Sequence& sequence) {
-  if (!sequence.content.salt.has_value() || sequence.arriving) return;
+  if (!sequence.content.salt.has_value() || sequence.arriving || replaying_) return;
   prefixes_.Extend(sequence.content, sequence.context, sequence.tip);
 }
 
@@ -157,7 +159,9 @@ void SequenceTable::Retire(Sequence& sequence) {
 void SequenceTable::ForgetPrefixes(bool for_good) {
   for (const auto& [key, row] : rows_by_key_) {
     prefixes_.Leave(sequences_[row].tip);
-    if (for_good) sequences_[row].content.salt.reset();
+    if (!for_good) continue;
+    Changes(sequences_[row]);
+    sequences_[row].content.salt.reset();
   }
   prefixes_.Clear();
 }

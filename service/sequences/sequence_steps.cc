@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "service/sequences/sequence_table.h"
+#include "service/sequences/table_journal.h"
 
 namespace attnprep::service {
 namespace {
@@ -199,7 +200,8 @@ void SequenceTable::TakePages(Step& step) {
   }
   for (const Wanted& wanted : wanted_) {
     PageEntry& entry = descriptor.entries[wanted.entry];
-    entry.page = pools_.Take(entry.pool, Pools::Writer::kStep);
+    entry.page = replaying_ ? replayed_pages_[&wanted - wanted_.data()]
+                            : pools_.Take(entry.pool, Pools::Writer::kStep);
     if (wanted.copy_of == 0) continue;
     descriptor.copies.push_back({.pool = entry.pool,
                                  .from = static_cast<uint32_t>(wanted.copy_of),
@@ -275,12 +277,20 @@ absl::StatusOr<const SequenceTable::StepDescriptor*> SequenceTable::Append(
   }
 
   ABSL_RETURN_IF_ERROR(Draft(request));
-  ABSL_RETURN_IF_ERROR(ReserveStepPages(request));
+  const auto fits = [&](const Wanted& wanted, int32_t page) {
+    return pools_.Has(draft_.descriptor.entries[wanted.entry].pool, page);
+  };
+  if (!replaying_) {
+    ABSL_RETURN_IF_ERROR(ReserveStepPages(request));
+  } else if (!std::ranges::equal(wanted_, replayed_pages_, fits)) {
+    return absl::DataLossError("a step was given other pages than it wants");
+  }
 
   TakePages(draft_);
   Step& step = Slot(++last_step_);
   pools_.SetSteps(last_committed_, last_step_);
   std::swap(step, draft_);
+  if (journal_ != nullptr) journal_->Appended(request, step.descriptor);
   return &step.descriptor;
 }
 
@@ -315,6 +325,7 @@ void SequenceTable::CancelLast() {
     CutContent(*sequence, sequence->scheduled);
   }
   step.descriptor.header.step = 0;
+  if (journal_ != nullptr) journal_->Cancelled();
 }
 
 }  // namespace attnprep::service

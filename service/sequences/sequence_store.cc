@@ -13,7 +13,22 @@ SequenceStore::SequenceStore(Core& core) : core_(core), steps_(core.metrics()) {
 absl::StatusOr<std::unique_ptr<SequenceStore>> SequenceStore::Create(Core& core) {
   std::unique_ptr<SequenceStore> store(new SequenceStore(core));
   ABSL_ASSIGN_OR_RETURN(store->stream_, core.device().NewStream());
+  for (const std::shared_ptr<Cache>& cache : core.caches().List()) {
+    const absl::Status status = store->Open(cache).status();
+    if (absl::IsDataLoss(status)) {
+      core.caches().Refuse(cache->kept(), status);
+    } else {
+      ABSL_RETURN_IF_ERROR(status);
+    }
+  }
   return store;
+}
+
+void SequenceStore::Checkpoint() {
+  for (const std::shared_ptr<Cache>& cache : core_.caches().List()) {
+    const absl::StatusOr<Handle> handle = Open(cache);
+    if (handle.ok() && handle->managed() != nullptr) handle->managed()->Checkpoint();
+  }
 }
 
 absl::StatusOr<SequenceStore::Handle> SequenceStore::Open(std::shared_ptr<Cache> cache) {
@@ -27,6 +42,7 @@ absl::StatusOr<SequenceStore::Handle> SequenceStore::Open(std::shared_ptr<Cache>
     ABSL_ASSIGN_OR_RETURN(managed, ManagedCache::Create(*cache, *stream_, steps_));
   }
   auto state = std::make_shared<State>(*cache, *stream_, std::move(managed));
+  ABSL_RETURN_IF_ERROR(state->weights.Adopt());
   states_.emplace(cache, state);
   return Handle{std::move(cache), std::move(state)};
 }

@@ -45,7 +45,10 @@ class SequenceStore {
 
     ManagedCache* managed() const { return state->managed.get(); }
   };
+  // Takes over the sequences of adopted caches, and refuses a cache if they fail a check.
   static absl::StatusOr<std::unique_ptr<SequenceStore>> Create(Core& core);
+  // As ManagedCache::Checkpoint, for all.
+  void Checkpoint();
 
   absl::StatusOr<Handle> Open(std::shared_ptr<Cache> cache);
   absl::StatusOr<Handle> Open(const std::string& cache);

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
+#include "service/sequences/table_journal.h"
 
 namespace attnprep::service {
 namespace {
@@ -43,6 +43,16 @@ absl::StatusOr<SequenceTable::Sequence*> SequenceTable::Settled(uint64_t id) {
                                        : " is still being imported"));
 }
 
+absl::StatusOr<SequenceTable::Sequence*> SequenceTable::Changed(uint64_t id) {
+  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
+  Changes(*sequence);
+  return sequence;
+}
+
+void SequenceTable::Changes(const Sequence& sequence) {
+  if (journal_ != nullptr) journal_->Changes(&sequence - sequences_.data());
+}
+
 std::optional<uint64_t> SequenceTable::Repeated(std::string_view key, uint64_t origin) const {
   const auto it = rows_by_key_.find(key);
   if (it == rows_by_key_.end() || sequences_[it->second].origin != origin) return std::nullopt;
@@ -69,6 +79,7 @@ SequenceTable::Sequence& SequenceTable::Add(std::string_view key, uint64_t origi
   const uint32_t row = free_rows_.back();
   free_rows_.pop_back();
   rows_by_key_.emplace(key, row);
+  Changes(sequences_[row]);
   return sequences_[row] = {.id = ++serial_ << 16 | row, .key = std::string(key), .origin = origin};
 }
 
@@ -154,6 +165,7 @@ void SequenceTable::DropPages(Sequence& sequence) {
 bool SequenceTable::Release(uint64_t id) {
   Sequence* sequence = Lookup(id);
   if (sequence == nullptr) return false;
+  Changes(*sequence);
   Retire(*sequence);
   DropPages(*sequence);
   rows_by_key_.erase(sequence->key);
@@ -213,7 +225,9 @@ absl::StatusOr<ResumePoint> SequenceTable::ResumePointAt(const Sequence& sequenc
 
 absl::StatusOr<uint64_t> SequenceTable::Fork(uint64_t id, std::string_view key,
                                              std::optional<uint32_t> length) {
-  const uint64_t origin = absl::HashOf(id, length) | 2;
+  // The same in every process, since the request may be repeated to the next service.
+  const uint64_t origin =
+      (id * 0x9E3779B97F4A7C15 + (uint64_t{length.value_or(UINT32_MAX)} << 2)) | 2;
   if (const auto child = Repeated(key, origin)) return *child;
   ABSL_ASSIGN_OR_RETURN(const Sequence* parent, Settled(id));
   ABSL_RETURN_IF_ERROR(CheckNewKey(key));
@@ -233,7 +247,7 @@ absl::StatusOr<uint64_t> SequenceTable::Fork(uint64_t id, std::string_view key,
 }
 
 absl::Status SequenceTable::Truncate(uint64_t id, uint32_t length) {
-  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
+  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Changed(id));
   if (length != sequence->committed.length) {
     ABSL_ASSIGN_OR_RETURN(ResumePoint point, ResumePointAt(*sequence, length));
     prefixes_.Leave(sequence->tip);
@@ -257,7 +271,7 @@ absl::Status SequenceTable::Truncate(uint64_t id, uint32_t length) {
 }
 
 absl::Status SequenceTable::Pin(uint64_t id, uint32_t length) {
-  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
+  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Changed(id));
   if (length == 0 || sequence->checkpoints.contains(length)) return absl::OkStatus();
   if (sequence->checkpoints.size() >= kMaxCheckpoints) {
     return absl::ResourceExhaustedError(
@@ -270,7 +284,7 @@ absl::Status SequenceTable::Pin(uint64_t id, uint32_t length) {
 }
 
 absl::Status SequenceTable::Unpin(uint64_t id, uint32_t length) {
-  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Settled(id));
+  ABSL_ASSIGN_OR_RETURN(Sequence * sequence, Changed(id));
   if (auto node = sequence->checkpoints.extract(length)) {
     Clear(node.mapped());
     sequence->split.reset();

@@ -22,6 +22,8 @@
 
 namespace attnprep::service {
 
+class TableJournal;
+
 // Every method changes everything or nothing, and does what the RPC of its name says. A step costs
 // the same at any context length. Not thread-safe.
 class SequenceTable {
@@ -133,6 +135,7 @@ class SequenceTable {
   void Report(v1::CacheStatus& status) const;
 
  private:
+  friend class TableJournal;
   using Ranges = std::array<PoolRule::Range, kernels::kMaxPools>;
 
   // Committed rows never change. Sequences that share a page read different lengths of it, and only
@@ -193,10 +196,13 @@ class SequenceTable {
                : nullptr;
   }
   static absl::Status Unknown(std::string_view field, uint64_t id);
-  // A sequence that is neither arriving nor offloaded.
+  // A sequence that is neither arriving nor offloaded; the second to change it.
   absl::StatusOr<Sequence*> Settled(uint64_t id);
+  absl::StatusOr<Sequence*> Changed(uint64_t id);
   std::optional<uint64_t> Repeated(std::string_view key, uint64_t origin) const;
   absl::Status CheckNewKey(std::string_view key) const;
+  // Call it for any change to a sequence but those of steps and RecordTokens.
+  void Changes(const Sequence& sequence);
   Sequence& Add(std::string_view key, uint64_t origin);
 
   // The result holds references of its own.
@@ -259,6 +265,10 @@ class SequenceTable {
   uint64_t last_step_ = 0;
   uint64_t last_committed_ = 0;  // Or dropped. The steps after it are in steps_.
   uint64_t failed_steps_ = 0;
+  TableJournal* journal_ = nullptr;  // Null unless the cache is durable.
+  // While a journal's calls are made again, the tree is left alone and a step is given its pages.
+  bool replaying_ = false;
+  std::span<const int32_t> replayed_pages_;
   // Scratch of Append. The draft changes places with its slot once the step is certain.
   uint64_t appends_ = 0;
   Step draft_;

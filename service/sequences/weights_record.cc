@@ -6,6 +6,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "attnprep/v1/journal.pb.h"
 #include "base/text.h"
 #include "runtime/tensor.h"
 #include "service/model/model.h"
@@ -120,6 +121,32 @@ absl::Status WeightsRecord::Restore(const WeightValues& values,
   return stream_.Synchronize();
 }
 
+absl::Status WeightsRecord::Adopt() {
+  if (cache_.kept() == nullptr) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const auto records,
+                        cache_.kept()->journal(KeptCache::Section::kWeights).Read());
+  if (records.empty()) return absl::OkStatus();
+  v1::JournalWeights saved;
+  if (!saved.ParseFromString(records[0])) return absl::DataLossError("its weights are damaged");
+  const absl::MutexLock lock(mutex_);
+  kept_ = records[0];
+  declared_ = saved.declared();
+  record_ = saved.record();
+  binding_ = true;  // Any rows were made after the record was last written.
+  return absl::OkStatus();
+}
+
+void WeightsRecord::Keep() {
+  if (cache_.kept() == nullptr) return;
+  v1::JournalWeights saved;
+  saved.set_declared(declared_);
+  *saved.mutable_record() = record_;
+  std::string bytes = saved.SerializeAsString();
+  if (bytes == kept_) return;
+  kept_ = std::move(bytes);
+  cache_.kept()->journal(KeptCache::Section::kWeights).Reset(kept_);
+}
+
 bool WeightsRecord::Holds() const {
   return !admitted_.expired() ||
          (managed_ != nullptr &&
@@ -155,6 +182,7 @@ absl::Status WeightsRecord::Refresh() {
   binding_ = holds;
   ABSL_RETURN_IF_ERROR(Allow(now));
   Learn(now, record_);
+  Keep();
   return absl::OkStatus();
 }
 
@@ -174,6 +202,7 @@ absl::Status WeightsRecord::Declare(const std::string& id, bool keep_sequences) 
   ABSL_RETURN_IF_ERROR(Allow(named));
   Learn(named, record_);
   declared_ = id;
+  Keep();
   trusted_ = false;
   return absl::OkStatus();
 }
@@ -235,6 +264,7 @@ absl::StatusOr<WeightsRecord::Admission> WeightsRecord::Admit(const v1::WeightsI
     if (places_.contains(one.name())) *relevant.add_checksums() = one;
   }
   Learn(relevant, record_);
+  Keep();
   binding_ = true;
   Admission admission = admitted_.lock();
   if (admission == nullptr) admitted_ = admission = std::make_shared<const bool>();

@@ -42,6 +42,9 @@ class WeightsRecord {
   // `managed` is null unless the cache is.
   WeightsRecord(const Cache& cache, runtime::Stream& stream, ManagedCache* managed);
 
+  // Takes over what an earlier service knew of a durable cache. DATA_LOSS if that is damaged.
+  absl::Status Adopt();
+
   // As DeclareWeights.
   absl::Status Declare(const std::string& id, bool keep_sequences);
   // Before `data` is copied to `to` in the slab.
@@ -65,6 +68,8 @@ class WeightsRecord {
 
  private:
   bool Holds() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Writes the record into a durable cache's journal, if it has changed.
+  void Keep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Brings the record up to date with the slab, or says how they conflict.
   absl::Status Refresh() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Refuses weights that conflict with the record, unless only cached prefixes are of that. Those
@@ -81,6 +86,7 @@ class WeightsRecord {
   v1::WeightsIdentity record_ ABSL_GUARDED_BY(mutex_);
   bool binding_ ABSL_GUARDED_BY(mutex_) = false;  // Tokens have been made under the record.
   bool trusted_ ABSL_GUARDED_BY(mutex_) = false;  // The slab need not be read again.
+  std::string kept_ ABSL_GUARDED_BY(mutex_);      // What the journal has.
   uint64_t times_opened_ ABSL_GUARDED_BY(mutex_) = 0;
   std::weak_ptr<const bool> admitted_ ABSL_GUARDED_BY(mutex_);
 };

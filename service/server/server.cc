@@ -234,6 +234,7 @@ absl::Status Server::Stop(absl::Duration drain_timeout) {
   for (const auto& server : grpc_) server->GetHealthCheckService()->Shutdown();
   if (drain_timeout > absl::ZeroDuration()) Drain(absl::Now() + drain_timeout);
   CloseRpcs();
+  sequences_->Checkpoint();
   core_->scheduler().CheckDevice();
   ABSL_RETURN_IF_ERROR(core_->scheduler().health());
   if (snapshots_ == nullptr) return absl::OkStatus();

@@ -250,8 +250,11 @@ absl::Status LoadSnapshot(TransferStore& store, Snapshot& snapshot,
     const std::string& key = sequence.record.sequence().key();
     absl::Status status = sequence.problem;
     if (handle.managed()->WithTable([&](SequenceTable& table) { return table.Find(key).ok(); })) {
-      status = absl::AlreadyExistsError("a newer snapshot has its key");
-      status.Update(snapshot.Withdraw({&n, 1}));
+      // An adopted cache has gone on from it: any other use of its key would have withdrawn it.
+      if (!handle.cache->adopted()) {
+        status = absl::AlreadyExistsError("a newer snapshot has its key");
+        status.Update(snapshot.Withdraw({&n, 1}));
+      }
     } else if (status.ok()) {
       status = snapshot.version() == 1
                    ? exports.Load(sequence.record.sequence(),

@@ -1,7 +1,11 @@
 // Kills the service at each point where it writes durable metadata, one point in each run of a
 // script. The next service must show the state from before the interrupted action or from after it.
+#include <random>
+#include <sstream>
+
 #include "absl/log/globals.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "attnprep/v1/prefixes.grpc.pb.h"
 #include "runtime/words.h"
 #include "service/prefixes/directory.h"
@@ -70,7 +74,64 @@ Action Publish(const std::string& engine, const std::string& weights, int blocks
   };
 }
 
-std::vector<Action> Script() {
+// Does something to the managed cache "m", given the id of its sequence "chat" if there is one.
+Action Manage(const std::function<absl::Status(ToyEngine&, uint64_t)>& body) {
+  return [=](const std::shared_ptr<Client>& client) -> absl::Status {
+    ToyEngine engine(client, "m", ToySpec());
+    ABSL_RETURN_IF_ERROR(engine.sequences().Recover().status());
+    return body(engine, engine.sequences().Get("chat").value_or(v1::Sequence()).id());
+  };
+}
+
+absl::Status CreateManaged(const std::shared_ptr<Client>& client) {
+  v1::CreateCacheRequest request;
+  request.set_name("m");
+  *request.mutable_model() = ToySpec();
+  return client->CreateCache(request).status();
+}
+
+absl::Status SetWeights(ToyEngine& engine, uint64_t) {
+  for (const v1::Layer& layer : engine.runner().layers().model().layers()) {
+    for (const std::string& weight : layer.weights()) {
+      const v1::Tensor tensor =
+          Must(engine.runner().cache().Tensor(absl::StrCat("layers.", layer.index(), ".", weight)));
+      const size_t size = Must(runtime::DenseBytes(tensor.dtype(), tensor.shape())) / sizeof(float);
+      ABSL_RETURN_IF_ERROR(engine.runner().SetWeight(
+          layer.index(), weight, ToyEngine::Input(layer.index(), weight, 0, size)));
+    }
+  }
+  return engine.sequences().DeclareWeights("toy");
+}
+
+std::vector<Action> SequenceScript() {
+  using Id = uint64_t;
+  return {
+      CreateManaged,
+      Manage(SetWeights),
+      Manage([](ToyEngine& e, Id) { return e.sequences().Create("chat", Ids(1, 20)).status(); }),
+      Manage([](ToyEngine& e, Id id) { return e.TryExtend(id, Ids(1, 20)); }),
+      Manage([](ToyEngine& e, Id id) { return e.sequences().Pin(id, 20).status(); }),
+      Manage([](ToyEngine& e, Id id) { return e.TryExtend(id, Ids(21, 3)); }),
+      Manage([](ToyEngine& e, Id id) { return e.sequences().Fork(id, "fork").status(); }),
+      Manage([](ToyEngine& e, Id id) { return e.sequences().Truncate(id, 20).status(); }),
+      Manage([](ToyEngine& e, Id id) { return e.TryExtend(id, Ids(51, 2)); }),
+      Manage([](ToyEngine& e, Id id) { return e.sequences().RecordTokens(id, 20, Ids(51, 2)); }),
+      Manage([](ToyEngine& e, Id id) -> absl::Status {
+        ABSL_ASSIGN_OR_RETURN(const v1::Step step, e.sequences().Append({{id, 1}}));
+        return e.sequences().Cancel(step);
+      }),
+      Manage([](ToyEngine& e, Id id) -> absl::Status {
+        std::stringstream file;
+        ABSL_RETURN_IF_ERROR(e.sequences().Export(Sequences::Source(id), file));
+        v1::ImportTarget target;
+        target.set_key("copy");
+        return e.sequences().Import(target, file).status();
+      }),
+      Manage([](ToyEngine& e, Id id) { return e.sequences().Release({id}); }),
+  };
+}
+
+std::vector<Action> CacheScript() {
   return {Create("a"),
           Publish("first", "old", 1),
           Create("b"),
@@ -87,6 +148,19 @@ std::string Observe(const std::shared_ptr<Client>& client) {
   std::string seen;
   for (const v1::CacheInfo& cache : Must(client->ListCaches())) {
     absl::StrAppend(&seen, "cache ", cache.name(), "\n");
+    if (!cache.model().spec().managed()) continue;
+    Sequences sequences(client->channel(), cache.name());
+    Must(sequences.Recover());
+    for (const v1::Sequence& sequence : Must(sequences.List())) {
+      std::ostringstream rows;  // With its lengths, its token ids and its weights' checksums.
+      CHECK_OK(sequences.Export(Sequences::Source(sequence.id()), rows));
+      absl::StrAppend(&seen, sequence.key(), " ", sequence.length(), " ",
+                      std::hash<std::string>()(rows.str()), "\n");
+    }
+    const v1::CacheStatus status = Must(sequences.Status());
+    for (const v1::PoolStatus& pool : status.pools()) {
+      absl::StrAppend(&seen, pool.used_pages(), " used, ", pool.cached_pages(), " cached\n");
+    }
   }
   PrefixStub stub(client->channel());
   v1::ListDirectoriesRequest request;
@@ -99,15 +173,15 @@ std::string Observe(const std::shared_ptr<Client>& client) {
   return seen;
 }
 
+// Null if it dies while it starts.
 std::unique_ptr<ChildProcess> ServeUntil(const KeptService& kept, int point) {
   setenv(kPointVariable, absl::StrCat(point).c_str(), /*replace=*/1);
   auto child = mortal->Start(kept.address());
-  CHECK(ChildClient::Await(*child));
-  return child;
+  return ChildClient::Await(*child) ? std::move(child) : nullptr;
 }
 
-TEST(CrashPointsTest, EachLeavesTheStateBeforeOrAfterAndNoLeak) {
-  const std::vector<Action> script = Script();
+// One of the script's states has `outcome` in it.
+void KillAtEachPoint(const std::vector<Action>& script, const std::string& outcome) {
   std::vector<std::string> states = {""};
   size_t descriptors = 0;
   {
@@ -120,7 +194,7 @@ TEST(CrashPointsTest, EachLeavesTheStateBeforeOrAfterAndNoLeak) {
     }
     descriptors = kept.Kept().size();
   }
-  ASSERT_EQ(states[4], "cache a\ncache b\n3 blocks of a by old weights\n");
+  ASSERT_THAT(absl::StrJoin(states, ""), testing::HasSubstr(outcome));
 
   for (int point = 0;; ++point) {
     SCOPED_TRACE(absl::StrCat("point ", point));
@@ -144,6 +218,66 @@ TEST(CrashPointsTest, EachLeavesTheStateBeforeOrAfterAndNoLeak) {
     ASSERT_EQ(Observe(client), states.back());
     ASSERT_EQ(kept.Kept().size(), descriptors);
   }
+}
+
+TEST(CrashPointsTest, OfCachesAndDirectories) {
+  KillAtEachPoint(CacheScript(), "cache a\ncache b\n3 blocks of a by old weights\n");
+}
+
+TEST(CrashPointsTest, OfSequences) { KillAtEachPoint(SequenceScript(), "copy 22 "); }
+
+// A start writes metadata only to go on with a move, so deaths at starts show that some were hit.
+TEST(CrashPointsTest, OfPagesThatMove) {
+  const KeptService kept(ServiceBinary(), "cpu");
+  v1::ModelSpec spec = ToySpec();
+  spec.set_max_sequences(64);
+  spec.set_max_step_sequences(1);
+  spec.set_budget_bytes(12 << 20);
+  std::mt19937 random(1);
+  std::unique_ptr<ChildProcess> service = ServeUntil(kept, -1);
+  std::optional<ToyEngine> engine;
+  engine.emplace(Must(Client::Connect({.address = kept.address()})), "m", spec);
+  const auto exported = [&](uint64_t id) {
+    std::ostringstream file;
+    CHECK_OK(engine->sequences().Export(Sequences::Source(id), file));
+    return std::hash<std::string>()(file.str());
+  };
+  std::map<uint64_t, size_t> rows;
+  int deaths_at_starts = 0;
+  // Repeats `call` until a service has lived to answer it.
+  const auto insist = [&](const std::function<absl::Status()>& call) {
+    absl::Status status = call();
+    while (!status.ok() && !absl::IsResourceExhausted(status)) {
+      CHECK_EQ(service->Stop(), SIGKILL) << status;
+      while ((service = ServeUntil(kept, random() % 60)) == nullptr) ++deaths_at_starts;
+      engine.emplace(Must(Client::Connect({.address = kept.address()})), "m", spec);
+      status = engine->sequences().Recover().status();
+      if (status.ok()) status = call();
+    }
+    return status;
+  };
+  service->Stop(SIGKILL);
+  for (uint32_t chat = 1; chat <= 150 && deaths_at_starts < 6; ++chat) {
+    const TokenIds tokens = Ids(1000 * chat, 1 + random() % (chat % 8 == 0 ? 400 : 20));
+    uint64_t id = 0;
+    const auto write = [&]() -> absl::Status {
+      const std::string key = absl::StrCat(chat);
+      absl::StatusOr<v1::Sequence> made = engine->sequences().Get(key);
+      if (absl::IsNotFound(made.status())) made = engine->sequences().Create(key, tokens);
+      ABSL_RETURN_IF_ERROR(made.status());
+      id = made->id();
+      return made->length() > 0 ? absl::OkStatus() : engine->TryExtend(id, tokens);
+    };
+    while (!insist(write).ok()) {
+      const auto victim = std::next(rows.begin(), random() % rows.size());
+      ASSERT_EQ(exported(victim->first), victim->second);
+      ASSERT_OK(insist([&] { return engine->sequences().Release({victim->first}); }));
+      rows.erase(victim);
+    }
+    rows[id] = exported(id);
+  }
+  for (const auto& [id, digest] : rows) ASSERT_EQ(exported(id), digest);
+  EXPECT_GT(deaths_at_starts, 0);
 }
 
 }  // namespace

@@ -286,6 +286,17 @@ void ToyEngine::Extend(uint64_t sequence, const TokenIds& tokens, uint32_t check
   Must(sequences_.Commit(step.step()));
 }
 
+absl::Status ToyEngine::TryExtend(uint64_t sequence, const TokenIds& tokens) {
+  ABSL_ASSIGN_OR_RETURN(const v1::Step step,
+                        sequences_.Append({{sequence, static_cast<uint32_t>(tokens.size())}}));
+  ABSL_RETURN_IF_ERROR(runner_.Begin(runner_.layers().BatchOf(step, 0)).status());
+  for (const v1::Layer& layer : runner_.layers().model().layers()) {
+    ABSL_RETURN_IF_ERROR(runner_.Prepare(layer.index(), Inputs(layer, tokens)).status());
+  }
+  ABSL_RETURN_IF_ERROR(runner_.End());
+  return sequences_.Commit(step.step()).status();
+}
+
 ToyEngine::Sight ToyEngine::Peek(uint64_t sequence, const TokenIds& tokens) {
   const v1::Step step = Must(sequences_.Append({{sequence, static_cast<uint32_t>(tokens.size())}}));
   Sight sight = Run(step, {tokens}, {.look = true})[0];

@@ -65,6 +65,8 @@ class ToyEngine {
                          const Options& options);
   // These schedule, run and commit a step of one sequence. Peek accepts none of it.
   void Extend(uint64_t sequence, const TokenIds& tokens, uint32_t checkpoint = 0);
+  // As Extend, but a failure is returned.
+  absl::Status TryExtend(uint64_t sequence, const TokenIds& tokens);
   Sight Peek(uint64_t sequence, const TokenIds& tokens);
   // Writes `byte` over all pages but those that are never handed out.
   void FillPages(char byte);

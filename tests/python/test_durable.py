@@ -7,8 +7,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 
 import pytest
+import stored
 import torch
 from helpers import assert_bf16, eventually, normalize, only_cpu, randn, rms, window_cache
 
@@ -58,6 +60,25 @@ def kept(device):
         yield kept
 
 
+class Outage:
+    """Stands for `sequences`, whose service is dead from an append until the commit."""
+
+    def __init__(self, kept, sequences):
+        self._kept, self._sequences = kept, sequences
+
+    def append(self, tokens):
+        step = self._sequences.append(tokens)
+        self._kept.kill()
+        return step
+
+    def commit(self, step):
+        self._kept.start()
+        for _ in range(1000):
+            with contextlib.suppress(attnprep.UnavailableError):
+                return self._sequences.commit(step)
+            time.sleep(0.02)
+
+
 def insert(cache, kv, slot):
     def one(value):
         return torch.tensor([value], device=kv.device)
@@ -104,6 +125,20 @@ def test_an_engine_in_process_never_stops_and_its_client_reconnects(kept):
     kept.start()
     with attnprep.Client(kept.address) as other:
         assert torch.equal(other.open_cache("window").pages("kv").cpu(), written)
+
+
+def test_a_managed_step_runs_in_process_while_there_is_no_service(kept):
+    with attnprep.Client(kept.address) as client:
+        served, sequences = stored.managed(client)
+        runner = attnprep.ModelRunner(served.cache, in_process=True)
+        for key in ("undisturbed", "chat"):
+            torch.manual_seed(0)
+            chat = sequences.create(key).id
+            stored.feed(runner, sequences, chat, 70)
+            stored.feed(runner, Outage(kept, sequences) if key == "chat" else sequences, chat, 9)
+        assert sequences.get("chat").length == 79
+        rows = [stored.exported(sequences, key)[-100_000:] for key in ("undisturbed", "chat")]
+        assert rows[0] == rows[1]
 
 
 def test_lost_calls_are_reported_once_and_the_wait_for_a_service_ends(kept):
