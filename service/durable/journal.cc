@@ -1,9 +1,10 @@
 #include "service/durable/journal.h"
 
+#include <nmmintrin.h>
+
 #include <algorithm>
 #include <cstring>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "runtime/words.h"
 
@@ -18,9 +19,16 @@ struct RecordHeader {
   uint32_t crc32c;
 };
 
-// Zeros are no record, not even an empty one.
-uint32_t RecordChecksum(std::string_view record) {
-  return ~static_cast<uint32_t>(absl::ComputeCrc32c(record));
+// CRC-32C without its last inversion, so that zeros are no record. The prebuilt Abseil computes it
+// from tables, which would be half of the journal's cost to a step.
+__attribute__((target("sse4.2"))) uint32_t RecordChecksum(std::string_view record) {
+  uint64_t crc = UINT32_MAX;
+  for (uint64_t word = 0; record.size() >= sizeof(word); record.remove_prefix(sizeof(word))) {
+    std::memcpy(&word, record.data(), sizeof(word));
+    crc = _mm_crc32_u64(crc, word);
+  }
+  for (const char byte : record) crc = _mm_crc32_u8(crc, byte);
+  return crc;
 }
 
 }  // namespace
