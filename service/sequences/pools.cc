@@ -89,9 +89,9 @@ void Pools::MergeGap(uint64_t begin, Gap gap) {
     const Gap after = RemoveGap(gap.end);
     gap = {after.end, std::max(gap.last_step, after.last_step)};
   }
-  if (auto before = gaps_.lower_bound(begin);
-      before != gaps_.begin() && (--before)->second.end == begin) {
-    begin = before->first;
+  if (const auto next = gaps_.lower_bound(begin);
+      next != gaps_.begin() && std::prev(next)->second.end == begin) {
+    begin = std::prev(next)->first;
     gap.last_step = std::max(gap.last_step, RemoveGap(begin).last_step);
   }
   AddGap(begin, gap);

@@ -168,7 +168,7 @@ TEST_P(KillsTest, SoakAtRandomMoments) {
   std::atomic<int> killed = 0;
   std::vector<Chatter> chatters;
   for (const char* cache : {"a", "b", "c"}) {
-    ToyEngine(Join(), cache, ToySpec());
+    const ToyEngine maker(Join(), cache, ToySpec());
     chatters.emplace_back(Where(), cache, no_kill, killed);
   }
   const auto held = [&] {

@@ -38,7 +38,8 @@ class BudgetTest : public TableTest, public testing::WithParamInterface<bool> {
         continue;
       }
       EXPECT_TRUE(absl::IsResourceExhausted(status)) << status;
-      if ((most /= 4) < 512) return false;
+      most /= 4;
+      if (most < 512) return false;
     }
     return true;
   }

@@ -141,6 +141,7 @@ class Driver {
     Create(earlier);
   }
 
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the original is erased meanwhile.
   void NextTurn(uint64_t id, Expected earlier) {
     Release(id);
     EXPECT_EQ(Create(earlier), earlier.length);
@@ -152,6 +153,7 @@ class Driver {
   }
 
   // Others take its pages meanwhile.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the original is erased meanwhile.
   void Offload(uint64_t id, Expected expected) {
     std::stringstream file;
     if (expected.scheduled != expected.length) return;
