@@ -53,6 +53,7 @@ def test_matches_stock_and_restarts_warm(rig, family):
     # Warm-up has run, and has changed nothing.
     assert before.items() <= rig.published().items()
     assert rig.metrics("attnprep_faults") == {}
+    assert rig.metrics("attnprep_tokens")["attnprep_tokens_total"] >= len(PROMPT)
     kept = rig.metrics("attnprep_prefix_blocks")
     assert kept["attnprep_prefix_blocks_adopted_total"] == len(before)
     assert 4 <= kept["attnprep_prefix_blocks_reused_total"] <= len(before)
