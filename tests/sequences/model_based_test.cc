@@ -62,7 +62,8 @@ class Driver {
     if (expected_.empty() || dice < 3) return static_cast<void>(Create());
     if (dice < 6) return FindEarlier();
     if (dice < 35) return Append();
-    if (dice < 60) return Commit();
+    if (dice < 40) return RunNext();
+    if (dice < 62) return Commit();
     if (dice < 66) return Cancel();
     if (dice < 71) return RunNext();
     if (dice < 72) return Crash();
@@ -172,10 +173,11 @@ class Driver {
     if (pending_.size() == 4) return Commit();
     Pending next;
     const uint32_t block = model_.pools(0).page_tokens();
+    const bool decodes = Below(2) == 0;
     for (const auto& [id, expected] : expected_) {
-      const uint32_t count = 1 + Below(Below(4) == 0 ? 200 : 7);
+      const uint32_t count = 1 + Below(decodes ? 6 : Below(2) == 0 ? 200 : 7);
       const uint32_t end = expected.scheduled + count;
-      if (Below(2) == 0 || end > kMaxLength) continue;
+      if (Below(decodes ? 8 : 2) == 0 || end > kMaxLength) continue;
       const uint32_t boundary = end / block * block;
       next.batch.push_back(
           {id, count, boundary > expected.scheduled && Below(2) == 0 ? boundary : 0});
