@@ -35,7 +35,7 @@ class DocsTest(ServerTest):
         self.assertIn("Snapshots: 1.", self.shell("attnprep snapshots --snapshot_dir=state"))
 
     def test_the_readmes_first_commands(self):
-        block = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+        block = re.findall(r"^```sh\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[1]
         script = block[block.index("attnprep serve") :]
         output = self.shell(script.replace("serve", "serve --metrics_address=", 1))
         self.assertIn("Caches: 0.", output)
