@@ -113,6 +113,20 @@ uint32_t SequenceTable::LeastStart(const Sequence& sequence) const {
   return std::max(head.least, sequence.committed.length) + 1;
 }
 
+// State at each block's end is only for later lookups, so a step takes little of a pool for it.
+bool SequenceTable::KeepsEveryBlock(const Sequence& sequence, uint32_t tokens) const {
+  constexpr uint32_t kShareOfPool = 8;
+  if (!sequence.content.salt.has_value() || !prefixes_.needs_points()) return false;
+  if (tokens < Block()) return true;
+  const Ranges needed = Needed(Block());
+  Pools::Counts pages = {};
+  for (uint32_t p = 0; p < pools_.size(); ++p) {
+    if (!pools_.state(p)) continue;
+    pages[p] = kShareOfPool * (tokens / Block()) * (needed[p].end - needed[p].begin);
+  }
+  return pools_.MissingInAll(pages) == Pools::Counts{};
+}
+
 // Lists the pages that the sequence reads or writes in the step, and notes in wanted_ the new ones.
 void SequenceTable::AddMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint,
                               bool decodes, Step& step) {
@@ -121,7 +135,7 @@ void SequenceTable::AddMember(const Sequence& sequence, uint32_t tokens, uint32_
   for (uint32_t i = sequence.synced; i < sequence.context.size(); ++i) {
     entries.push_back({.index = i, .pool = kContextPool, .page = sequence.context[i]});
   }
-  const bool at_every_block = sequence.content.salt.has_value() && prefixes_.needs_points();
+  const bool at_every_block = KeepsEveryBlock(sequence, tokens);
   step.members.push_back({.id = sequence.id,
                           .epoch = sequence.epoch,
                           .first_held = static_cast<uint32_t>(entries.size()),

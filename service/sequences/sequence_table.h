@@ -242,6 +242,7 @@ class SequenceTable {
   absl::Status CheckMember(const v1::AppendRequest& request, int i, const Sequence* sequence) const;
   absl::Status Draft(const v1::AppendRequest& request);
   uint32_t LeastStart(const Sequence& sequence) const;
+  bool KeepsEveryBlock(const Sequence& sequence, uint32_t tokens) const;
   void AddMember(const Sequence& sequence, uint32_t tokens, uint32_t checkpoint, bool decodes,
                  Step& step);
   void TakePages(Step& step);

@@ -146,6 +146,22 @@ TEST_F(PrefixTreeTest, APromptThatRanTwiceAtOnceDoesNotHoldBothCopies) {
   EXPECT_EQ(Found(Ids(1, 257)), 256);
 }
 
+TEST_F(PrefixTreeTest, APromptFitsWhereItsTokensAloneDo) {
+  for (const v1::PageFormat format : {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_BF16}) {
+    v1::ModelSpec spec;
+    spec.set_preset("deepseek-v4-flash");
+    spec.set_managed(true);
+    spec.set_kv_format(format);
+    spec.set_max_sequences(1);
+    spec.set_max_context(kernels::kStepSlots * 8191);
+    table_.emplace(Must(LayOutModel(spec)).model, 0);
+    const uint64_t id = Must(Create("chat", Ids(1, spec.max_context())));
+    for (int step = 0; step < kernels::kStepSlots; ++step) {
+      EXPECT_OK(table_->Append(Request({{id, 8191}}))) << format << ", step " << step;
+    }
+  }
+}
+
 TEST_F(PrefixTreeTest, ASharedSystemPromptOutlastsTheChats) {
   v1::ModelSpec spec;
   spec.set_preset("deepseek-v4-flash");
