@@ -15,11 +15,14 @@ LAYOUT = {"views": [{"name": "kv", "format": "bf16", "page_rows": 1, "pages": BL
 
 
 @pytest.fixture
-def ranks():
-    with (
-        attnprep.LocalService(device="cpu", workspace_mib=1, staging_mib=1) as service,
-        attnprep.Client(service.address) as client,
-    ):
+def service():
+    with attnprep.LocalService(device="cpu", workspace_mib=1, staging_mib=1) as service:
+        yield service
+
+
+@pytest.fixture
+def ranks(service):
+    with attnprep.Client(service.address) as client:
         caches = [client.create_cache(name, layout=LAYOUT) for name in ("vllm", "other")]
         options = {"engine": "e", "blocks": BLOCKS, "identity": {"a": "b"}}
         yield [attnprep.Directory(c.name, address=service.address, **options) for c in caches]
@@ -63,10 +66,10 @@ def test_a_block_is_published_after_its_step_and_withdrawn_before_its_next_use(r
 
 
 @pytest.mark.parametrize(("drafts", "steps"), [(None, 1), ("mtp", 2)])
-def test_with_drafts_a_block_waits_for_the_next_step_too(ranks, monkeypatch, drafts, steps):
+def test_with_drafts_a_block_waits_for_the_next_step_too(service, ranks, monkeypatch, drafts, steps):
     class Stock:
         vllm_config = types.SimpleNamespace(
-            additional_config={},
+            additional_config={"attnprep": {"address": service.address}},
             instance_id="e",
             parallel_config=types.SimpleNamespace(world_size=1),
             speculative_config=drafts,
@@ -75,17 +78,17 @@ def test_with_drafts_a_block_waits_for_the_next_step_too(ranks, monkeypatch, dra
 
         def schedule(self, name):
             fill(self.kv_cache_manager.block_pool, name, 1)
+            return types.SimpleNamespace(total_num_scheduled_tokens=4)
 
-        def update_from_output(self):
+        def update_from_output(self, scheduler_output):
             pass
 
     monkeypatch.setattr(scheduler.service, "hold", lambda *_: ranks[0])
     ours = type("Ours", (scheduler.Scheduler, Stock), {})()
-    for name in "abc":  # Asynchronous scheduling runs ahead of the outputs.
-        ours.schedule(name)
-    for _ in range(steps):
+    scheduled = [ours.schedule(name) for name in "abc"]  # It runs ahead of the outputs.
+    for step in scheduled[:steps]:
         assert published(ranks[0]) == []
-        ours.update_from_output()
+        ours.update_from_output(step)
     assert published(ranks[0]) == ["a0"]
 
 
