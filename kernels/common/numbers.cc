@@ -28,7 +28,6 @@ struct Minifloat {
 
 constexpr Minifloat kFp16{10, -14};
 constexpr Minifloat kE4m3{3, -6};
-constexpr Minifloat kE2m1{1, 0};
 constexpr uint32_t kFp16Infinity = 0x7C00;
 
 }  // namespace
@@ -57,7 +56,5 @@ float FromE4m3(uint8_t bits) {
   if (code == 0x7F) return NAN;
   return bits & 0x80 ? -kE4m3.Decode(code) : kE4m3.Decode(code);
 }
-
-uint8_t ToE2m1(float x) { return std::signbit(x) << 3 | kE2m1.Encode(fminf(fabsf(x), kE2m1Max)); }
 
 }  // namespace attnprep::kernels

@@ -30,7 +30,20 @@ uint16_t ToHalf(float x, Half half);
 float FromHalf(uint16_t bits, Half half);
 uint8_t ToE4m3(float x);  // Saturates.
 float FromE4m3(uint8_t bits);
-uint8_t ToE2m1(float x);  // Saturates.
+
+// Saturates. From a magnitude to its code is the concave function min(2x, x + 2, x / 2 + 4). Adding
+// 2^23 rounds each of those to an integer, with ties to even, and leaves it in the low bits.
+ATTNPREP_HD uint8_t ToE2m1(float x) {
+  constexpr float kShift = 0x1p23f;
+  const float a = fminf(fabsf(x), kE2m1Max);
+  const float code = fminf(fminf(fmaf(a, 2, kShift), a + (kShift + 2)), fmaf(a, 0.5f, kShift + 4));
+  return Bits(x) >> 31 << 3 | (Bits(code) & 7);
+}
+// Of the low four bits.
+ATTNPREP_HD float FromE2m1(uint32_t bits) {
+  const uint32_t code = bits & 7;
+  return FromBits((bits & 8) << 28 | (code < 2 ? code * (126 << 23) : (code + 252) << 22));
+}
 
 enum class ScaleRule : uint8_t { kPow2Amax, kPow2Scale, kPow2Tiny, kLinear, kLinearMin };
 
@@ -61,6 +74,14 @@ struct Scale {
 
   ATTNPREP_HD static Scale ForE2m1(float amax) {
     return RoundedUp(fmaxf(amax * (1 / kE2m1Max), 0x1p-126f));
+  }
+
+  // amax / 6, rounded to the nearest positive e4m3.
+  ATTNPREP_HD static Scale E4m3ForE2m1(float amax) {
+    const float x = fminf(fmaxf(amax * (1 / kE2m1Max), 0x1p-9f), kE4m3Max);
+    // The sum's last place is the step of e4m3 at x.
+    const float shift = FromBits(Bits(fmaxf(x, 0x1p-6f)) & 0x7F800000) * 0x1p20f;
+    return {(x + shift) - shift, false};
   }
 
   // These two need a power of two, for which they are exact.

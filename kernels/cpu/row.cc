@@ -14,12 +14,12 @@ Row Row::Load(const std::byte* from, int width, Half half) {
 Row Row::Decode(const Pages& pages, RowAddress from, float kv_scale) {
   Row row(pages.width);
   KvFormats::Visit(pages.encoding.format, [&]<typename F>(F) {
-    static_assert(F::IsE4m3());
     const int quantized = std::min(F::kQuantized, pages.width);
     for (int i = 0; i < quantized; ++i) {
       float scale = kv_scale;
       if constexpr (F::HasGroups()) scale = F::ScaleType::Decode(*F::ScaleAt(from, i));
-      row[i] = FromE4m3(static_cast<uint8_t>(*F::ElementAt(from, i))) * scale;
+      const auto byte = static_cast<uint8_t>(*F::ElementAt(from, i));
+      row[i] = (F::IsE4m3() ? FromE4m3(byte) : FromE2m1(byte >> i % 2 * 4)) * scale;
     }
     for (int i = quantized; i < pages.width; ++i)
       row[i] = FromBf16(*reinterpret_cast<const uint16_t*>(F::TailAt(from, i)));

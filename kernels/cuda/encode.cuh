@@ -10,8 +10,10 @@ namespace attnprep::kernels::cuda {
 // Stores values that have their scale applied, or need none. Lanes may call it alone.
 template <typename F>
 ATTNPREP_DEVICE void StoreScaled(const Vec8& plain, const Vec8& scaled, int column, RowAddress to) {
-  static_assert(F::IsE4m3());
-  if (column < F::kQuantized) {
+  if constexpr (!F::IsE4m3()) {
+    static_assert(std::is_same_v<typename F::Element, E2m1> && F::kQuantized == kKvWidth);
+    Write(F::ElementAt(to, column), scaled.ToE2m1());
+  } else if (column < F::kQuantized) {
     Write(F::ElementAt(to, column), scaled.ToE4m3());
   } else {
     Write(F::TailAt(to, column), plain.Pack());
@@ -37,9 +39,9 @@ ATTNPREP_DEVICE void Encode(const KvRow& row, ScaleRule rule, ViewScaled view_sc
 }
 
 // Groups are quantized from bf16.
-ATTNPREP_DEVICE void StoreV4Kv(KvRow row, const Encoding& encoding, float view_gain,
-                               RowAddress to) {
-  V4KvFormats::Visit(encoding.format, [&]<typename F>(F) {
+ATTNPREP_DEVICE void StoreWindowRow(KvRow row, const Encoding& encoding, float view_gain,
+                                    RowAddress to) {
+  WindowFormats::Visit(encoding.format, [&]<typename F>(F) {
     if (F::HasGroups()) row.Round();
     Encode<F>(row, encoding.rule, [&](const Vec8& vec) { return vec.Times(view_gain); }, to);
   });

@@ -158,6 +158,20 @@ struct Vec8 {
     return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
   }
 
+  ATTNPREP_DEVICE static Vec8 FromE2m1(uint32_t bits) {
+    Vec8 result;
+#pragma unroll
+    for (int i = 0; i < kVecWidth; ++i) result.v[i] = kernels::FromE2m1(bits >> 4 * i);
+    return result;
+  }
+
+  ATTNPREP_DEVICE uint32_t ToE2m1() const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kVecWidth; ++i) bits |= uint32_t{kernels::ToE2m1(v[i])} << 4 * i;
+    return bits;
+  }
+
   ATTNPREP_DEVICE float Amax() const {
     float amax = fabsf(v[0]);
 #pragma unroll
@@ -209,11 +223,8 @@ ATTNPREP_DEVICE Vec8 Rotated(uint4 packed, const RopeTable& rope, const Angles& 
   return round_once ? vec : Vec8::Unpack(vec.Pack());
 }
 
-// Eight bf16 values over `scale` as e2m1, for which Hopper has no instruction.
-//
-// From a magnitude x to its code is the concave function min(2x, x + 2, x / 2 + 4), rounded to an
-// integer with ties to even. bf16 has steps of 1 from 128 to 256, so adding 128 in a fused
-// multiply-add does that rounding, two values at a time, and leaves the code in the low byte.
+// Eight bf16 values over a power of two as e2m1, for which Hopper has no instruction. It is
+// kernels::ToE2m1 for two values at a time: bf16 has steps of 1 from 128 to 256.
 ATTNPREP_DEVICE uint32_t ToE2m1(uint4 bf16, const Scale& scale) {
   const auto both = [](float x) { return AsBf16Pair(__byte_perm(Bits(x), 0, 0x3232)); };  // Exact.
   const __nv_bfloat162 one = both(scale.Inverse()), two = one + one, half = one * both(0.5f);

@@ -31,6 +31,25 @@ struct Ue8m0Scale {
   ATTNPREP_HD static Stored Encode(const Scale& scale) { return scale.Ue8m0(); }
   ATTNPREP_HD static float Decode(Stored stored) { return FromUe8m0(stored); }
 };
+struct RepeatedUe8m0Scale {
+  using Stored = uint32_t;
+  static constexpr bool kOnlyPowersOfTwo = true;
+  ATTNPREP_HD static Stored Encode(const Scale& scale) { return scale.Ue8m0() * 0x01010101U; }
+  ATTNPREP_HD static float Decode(Stored stored) { return FromUe8m0(stored); }
+};
+// Positive e4m3, for scales that are such numbers already.
+struct E4m3Scale {
+  using Stored = uint8_t;
+  static constexpr bool kOnlyPowersOfTwo = false;
+  static constexpr uint32_t kRebias = (127 - 7) << 3;
+  ATTNPREP_HD static Stored Encode(const Scale& scale) {
+    return scale.value < 0x1p-6f ? static_cast<uint32_t>(scale.value * 0x1p9f)
+                                 : (Bits(scale.value) >> 20) - kRebias;
+  }
+  ATTNPREP_HD static float Decode(Stored stored) {
+    return stored < 8 ? static_cast<float>(stored) * 0x1p-9f : FromBits((stored + kRebias) << 20);
+  }
+};
 struct Fp32Scale {
   using Stored = float;
   static constexpr bool kOnlyPowersOfTwo = false;
@@ -103,7 +122,9 @@ struct Format {  // NOLINT(bugprone-crtp-constructor-accessibility): it has only
 
   // For a group whose largest magnitude is `amax`.
   ATTNPREP_HD static Scale ScaleFor(ScaleRule rule, float amax) {
-    if constexpr (std::is_same_v<typename F::Element, E2m1>) return Scale::ForE2m1(amax);
+    if constexpr (std::is_same_v<typename F::Element, E2m1>) {
+      return F::ScaleType::kOnlyPowersOfTwo ? Scale::ForE2m1(amax) : Scale::E4m3ForE2m1(amax);
+    }
     return F::ScaleType::kOnlyPowersOfTwo ? Scale::PowerOfTwoForE4m3(rule, amax)
                                           : Scale::ForE4m3(rule, amax);
   }
@@ -117,6 +138,8 @@ struct Format {  // NOLINT(bugprone-crtp-constructor-accessibility): it has only
 template <typename... F>
 struct FormatList {
   static constexpr std::array<PageFormat, sizeof...(F)> kIds = {F::kId...};
+  template <typename Other>
+  static constexpr bool kHas = (std::is_same_v<F, Other> || ...);
 
   // Calls `visit(F{})` for the format with this id, and for no other.
   template <typename Visitor>

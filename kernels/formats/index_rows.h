@@ -14,6 +14,16 @@ struct IndexFp8 : Format<IndexFp8> {
   static constexpr bool kTakesHadamard = true, kTakesRoundOnce = true;
 };
 
+// Nothing in its bytes tells it from IndexFp8, so the engine states which its card reads.
+struct IndexFp8Packed : Format<IndexFp8Packed> {
+  static constexpr PageFormat kId{11};
+  static constexpr std::array kWidths = {kIndexWidth};
+  static constexpr int kGroup = kIndexWidth, kScales = 1;
+  using ScaleType = RepeatedUe8m0Scale;
+  static constexpr bool kScalesApart = true;
+  static constexpr bool kTakesHadamard = true, kTakesRoundOnce = true;
+};
+
 struct IndexMxfp4 : Format<IndexMxfp4> {
   static constexpr PageFormat kId{6};
   static constexpr std::array kWidths = {kIndexWidth};

@@ -20,6 +20,7 @@ const bool kIndexQuery = RegisterCheck([](const v1::IndexQuery& op, Checker& c) 
   p.live = ValidIn(c, op.valid(), tokens);
   const kernels::Pages keys = IndexView(c, op.view(), Checker::kGeometry);
   p.encoding = keys.encoding;
+  if (p.encoding.format == kernels::IndexFp8Packed::kId) p.encoding.format = kernels::IndexFp8::kId;
   const FormatTraits format = TraitsOf(p.encoding.format);
   c.Require(v1::ScaleRule_IsValid(op.scale_rule()), "scale_rule", "is %d, which is not a ScaleRule",
             op.scale_rule());

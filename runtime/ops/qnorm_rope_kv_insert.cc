@@ -23,7 +23,7 @@ const bool kQNormRopeKvInsert = RegisterCheck([](const v1::QNormRopeKvInsert& op
   }
   if (has_kv || op.has_view()) {
     p.pages = c.View("view", op.view(), has_kv ? Checker::kInsert : Checker::kGeometry,
-                     kernels::V4KvFormats::kIds);
+                     kernels::WindowFormats::kIds);
     c.Require(p.pages.width == kKvWidth, "view", "has width %d, but must have 512", p.pages.width);
     RefuseRoundOnce(c, p.pages);
     c.Require(!has_kv || dtype == kBf16 || p.pages.encoding.format != kernels::Bf16Rows::kId, "kv",

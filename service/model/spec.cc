@@ -29,26 +29,31 @@ absl::StatusOr<v1::ModelConfig> ReadSource(const v1::ModelSpec& spec) {
   return config;
 }
 
+// The first of `offered` is the default.
+absl::StatusOr<v1::PageFormat> ChooseFormat(std::string_view field, v1::PageFormat given,
+                                            std::string_view model_type,
+                                            absl::Span<const v1::PageFormat> offered) {
+  if (given == v1::PAGE_FORMAT_UNSPECIFIED) return offered[0];
+  if (std::ranges::count(offered, given) > 0) return given;
+  const auto name = [](std::string* out, v1::PageFormat format) {
+    *out += v1::PageFormat_Name(format);
+  };
+  return absl::InvalidArgumentError(absl::StrCat(field, " is ", v1::PageFormat_Name(given),
+                                                 ", but ", model_type, " takes ",
+                                                 absl::StrJoin(offered, " or ", name)));
+}
+
 absl::Status CompleteFormats(const v1::ModelConfig& config, v1::ModelSpec& spec) {
   const Family& family = FamilyOf(config);
-  if (spec.kv_format() == v1::PAGE_FORMAT_UNSPECIFIED) spec.set_kv_format(family.kv_formats[0]);
-  if (std::ranges::count(family.kv_formats, spec.kv_format()) == 0) {
-    const auto name = [](std::string* out, v1::PageFormat format) {
-      *out += v1::PageFormat_Name(format);
-    };
-    return absl::InvalidArgumentError(absl::StrCat(
-        "kv_format is ", v1::PageFormat_Name(spec.kv_format()), ", but ", config.model_type(),
-        " takes ", absl::StrJoin(family.kv_formats, " or ", name)));
-  }
-  if (spec.index_format() == v1::PAGE_FORMAT_UNSPECIFIED) {
-    spec.set_index_format(v1::PAGE_FORMAT_INDEX_FP8);
-  }
-  if (spec.index_format() != v1::PAGE_FORMAT_INDEX_FP8 &&
-      spec.index_format() != v1::PAGE_FORMAT_INDEX_MXFP4) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("index_format is ", v1::PageFormat_Name(spec.index_format()),
-                     ", but must be PAGE_FORMAT_INDEX_FP8 or PAGE_FORMAT_INDEX_MXFP4"));
-  }
+  ABSL_ASSIGN_OR_RETURN(
+      const v1::PageFormat kv,
+      ChooseFormat("kv_format", spec.kv_format(), config.model_type(), family.kv_formats));
+  spec.set_kv_format(kv);
+  ABSL_ASSIGN_OR_RETURN(const v1::PageFormat index,
+                        ChooseFormat("index_format", spec.index_format(), config.model_type(),
+                                     {v1::PAGE_FORMAT_INDEX_FP8, v1::PAGE_FORMAT_INDEX_FP8_PACKED,
+                                      v1::PAGE_FORMAT_INDEX_MXFP4}));
+  spec.set_index_format(index);
   if (!spec.has_hadamard()) spec.set_hadamard(family.hadamard);
   return absl::OkStatus();
 }

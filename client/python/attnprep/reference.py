@@ -27,8 +27,17 @@ def _whole_rows(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
 
 
 def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    groups: torch.Tensor = values.view(_FP8).float().unflatten(-1, (scales.shape[-1], -1))
-    return (groups * scales[..., None]).flatten(-2)
+    groups: torch.Tensor = values.float().unflatten(-1, (scales.shape[-1], -1))
+    return (groups * scales.float()[..., None]).flatten(-2)
+
+
+def _ue8m0(scales: torch.Tensor) -> torch.Tensor:
+    return torch.exp2(scales.float() - 127)
+
+
+def _e2m1(pairs: torch.Tensor) -> torch.Tensor:
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=pairs.device)
+    return torch.cat([sizes, -sizes])[torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).long()]
 
 
 def read_rows(pages: torch.Tensor, slots: torch.Tensor, page_format: int = 0) -> torch.Tensor:
@@ -41,13 +50,20 @@ def read_rows(pages: torch.Tensor, slots: torch.Tensor, page_format: int = 0) ->
     page_format = page_format or getattr(pages, "page_format", 0)
     if page_format == view_pb2.PAGE_FORMAT_KV584:
         values, scales = _split_rows(pages, at, 576)
-        nope = _scaled(values[..., :448], torch.exp2(scales[..., :7].float() - 127))
+        nope = _scaled(values[..., :448].view(_FP8), _ue8m0(scales[..., :7]))
         rows = torch.cat([nope, values[..., 448:].view(torch.bfloat16).float()], -1)
-    elif page_format == view_pb2.PAGE_FORMAT_INDEX_FP8:
-        rows = decode_index_keys(*_split_rows(pages, at, 128))
+    elif page_format in (view_pb2.PAGE_FORMAT_INDEX_FP8, view_pb2.PAGE_FORMAT_INDEX_FP8_PACKED):
+        packed = page_format == view_pb2.PAGE_FORMAT_INDEX_FP8_PACKED
+        rows = decode_index_keys(*_split_rows(pages, at, 128), packed=packed)
+    elif page_format == view_pb2.PAGE_FORMAT_KV528:
+        row = _whole_rows(pages, at)
+        rows = _scaled(row[..., :512].view(_FP8), _ue8m0(row[..., 512:]))
+    elif page_format == view_pb2.PAGE_FORMAT_KV288:
+        row = _whole_rows(pages, at)
+        rows = _scaled(_e2m1(row[..., :256]), row[..., 256:].view(_FP8))
     elif page_format == view_pb2.PAGE_FORMAT_KV656:
         row = _whole_rows(pages, at)
-        nope = _scaled(row[..., :512], row[..., 512:528].view(torch.float32))
+        nope = _scaled(row[..., :512].view(_FP8), row[..., 512:528].view(torch.float32))
         rows = torch.cat([nope, row[..., 528:].view(torch.bfloat16).float()], -1)
     elif page_format and pages.dtype != torch.uint8:
         rows = _whole_rows(pages, at).view(pages.dtype).float()
@@ -60,9 +76,12 @@ def read_rows(pages: torch.Tensor, slots: torch.Tensor, page_format: int = 0) ->
     return rows.masked_fill(slots[..., None] < 0, 0)
 
 
-def decode_index_keys(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Decodes FP8 [..., 128] and the four bytes of each one's scale."""
-    return _scaled(values, scales.view(torch.float32))
+def decode_index_keys(
+    values: torch.Tensor, scales: torch.Tensor, *, packed: bool = False
+) -> torch.Tensor:
+    """Decodes FP8 [..., 128] and the four bytes of each one's scale, fp32 unless `packed`."""
+    factors = _ue8m0(scales[..., :1]) if packed else scales.view(torch.float32)
+    return _scaled(values.view(_FP8), factors)
 
 
 def select(

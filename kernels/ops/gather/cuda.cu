@@ -62,7 +62,6 @@ struct GatherTask : Task<P> {
 // V3.2 appends.
 template <typename F>
 struct EncodedRow {
-  static_assert(F::IsE4m3());
   static constexpr int kVecs = std::ranges::max(F::kWidths) > kKvWidth ? 3 : 2;
 
   uint4 vecs[kVecs] = {};
@@ -81,7 +80,8 @@ struct EncodedRow {
         vecs[k] = Read<uint4>(F::TailAt(from, column));
         continue;
       }
-      const auto bytes = Read<uint2>(F::ElementAt(from, column));
+      const std::byte* at = F::ElementAt(from, column);
+      const uint2 bytes = F::IsE4m3() ? Read<uint2>(at) : uint2{Read<uint32_t>(at)};
       vecs[k] = {bytes.x, bytes.y};
       if constexpr (F::HasGroups())
         scales[k] = Read<typename F::ScaleType::Stored>(F::ScaleAt(from, column));
@@ -93,7 +93,9 @@ struct EncodedRow {
     for (int k = 0; k < kVecs; ++k) {
       if (k == 2 && Column(k) >= width) continue;
       const float scale = F::HasGroups() ? F::ScaleType::Decode(scales[k]) : view_scale;
-      const uint4 decoded = Vec8::FromE4m3({vecs[k].x, vecs[k].y}).Times(scale).Pack();
+      const Vec8 stored =
+          F::IsE4m3() ? Vec8::FromE4m3({vecs[k].x, vecs[k].y}) : Vec8::FromE2m1(vecs[k].x);
+      const uint4 decoded = stored.Times(scale).Pack();
       Write(to + 2 * Column(k), Column(k) < F::kQuantized ? decoded : vecs[k]);
     }
   }
@@ -104,7 +106,7 @@ struct GatherKvTask : GatherTask<GatherKv, kInFlight> {
   using GatherTask<GatherKv, kInFlight>::GatherTask;
 
   ATTNPREP_HD void Assume(Assumptions& assumptions) {
-    this->AssumeSource(F::kId == Kv584::kId ? RowSource::Kind::kPadded : RowSource::Kind::kPacked,
+    this->AssumeSource(LatentFormats::kHas<F> ? RowSource::Kind::kPacked : RowSource::Kind::kPadded,
                        assumptions);
   }
 

@@ -21,8 +21,8 @@ std::optional<cudaError_t> LaunchSpecializedFor(const IndexQuery& p, const Launc
 
 int Launch(const IndexQuery& p, const LaunchTarget& to) {
   std::optional<cudaError_t> error;
-  IndexFormats::Visit(p.encoding.format,
-                      [&]<typename F>(F) { error = LaunchSpecializedFor<F>(p, to); });
+  IndexQueryFormats::Visit(p.encoding.format,
+                           [&]<typename F>(F) { error = LaunchSpecializedFor<F>(p, to); });
   return error ? *error : LaunchTasks(to, IndexQueryTask<IndexFp8>(p));
 }
 

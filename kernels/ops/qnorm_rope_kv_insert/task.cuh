@@ -71,7 +71,7 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
       row.Round<kHalf>();
     }
     if (p.rope.data) row.RotateTail(angles);
-    StoreV4Kv(row, p.pages.encoding, p.kv_gain, to);
+    StoreWindowRow(row, p.pages.encoding, p.kv_gain, to);
     context.CountIf(!(row.Finite() & finite) & (Lane() == 0), Fault::kNonFinite);
   }
 
