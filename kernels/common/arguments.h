@@ -117,7 +117,7 @@ struct Floats {
 
 struct Norm {
   Floats weight;  // Absent for no norm.
-  Floats bias;    // LayerNorm only.
+  Floats bias;    // A LayerNorm has one, and an RMSNorm none.
   float eps = 0;
 };
 

@@ -49,7 +49,7 @@ struct WarpIndexRow {
   }
 };
 
-// The optional LayerNorm of index keys, with its weights loaded ahead.
+// The optional norm of index keys, with its weights loaded ahead.
 class KeyNorm {
  public:
   ATTNPREP_DEVICE explicit KeyNorm(const Norm& norm) : norm_(norm) {
@@ -64,8 +64,8 @@ class KeyNorm {
   ATTNPREP_DEVICE WarpIndexRow Unrounded(uint2 key) const {
     const WarpIndexRow x = WarpIndexRow::Unpack(key);
     if (!norm_.weight.data) return x;
-    const float mean =
-        SumOver<kWarpLanes>((x.v[0] + x.v[1]) + (x.v[2] + x.v[3])) * (1.0f / kIndexWidth);
+    const float sum = SumOver<kWarpLanes>((x.v[0] + x.v[1]) + (x.v[2] + x.v[3]));
+    const float mean = norm_.bias.data ? sum * (1.0f / kIndexWidth) : 0;
     const WarpIndexRow centred = WarpIndexRow::Make([&](int i) { return x.v[i] - mean; });
     const WarpIndexRow unit = centred.Times(InverseRms<kIndexWidth>(centred.Squares(), norm_.eps));
     const WarpIndexRow weight = WarpIndexRow::Of(weight_.Get(norm_.weight.bf16));

@@ -14,6 +14,7 @@ namespace attnprep::kernels {
 
 using V4KvFormats = FormatList<Kv584, Bf16Rows, Fp8Rows>;
 using WindowFormats = decltype(V4KvFormats{} + FormatList<Kv528>{});
+using CompressedLatentFormats = decltype(WindowFormats{} + FormatList<Kv288>{});
 using LatentFormats = FormatList<Kv656, Bf16Rows, Fp8Rows>;
 using KvFormats = FormatList<Kv584, Kv656, Kv528, Kv288, Bf16Rows, Fp8Rows>;
 // A query's scale goes into its weight, so how the keys store theirs does not matter to it.

@@ -11,6 +11,7 @@
 #include "kernels/ops/check_chunk/op.h"
 #include "kernels/ops/clear_indices/op.h"
 #include "kernels/ops/compress/op.h"
+#include "kernels/ops/compress_latent/op.h"
 #include "kernels/ops/compressed_slots/op.h"
 #include "kernels/ops/concat_keys/op.h"
 #include "kernels/ops/drop_padding/op.h"
@@ -38,7 +39,7 @@ using Op = std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, Pack
                         IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap,
                         CompressedSlots, MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows,
                         BuildRopeTable, DropPadding, CheckChunk, BeginStep, EndStep, PackPages,
-                        SelectTopK, UnrotateOutput, BlockWindow, ConcatKeys>;
+                        SelectTopK, UnrotateOutput, BlockWindow, ConcatKeys, CompressLatent>;
 
 struct OpList {
   // Groups run in order. The operations of one group may run in any order, or at once.

@@ -6,7 +6,7 @@
 
 namespace attnprep::runtime {
 
-// `saved_width` is the number of values in a token's saved row.
+// `saved_width` is the number of values in a token's saved row. Ratio 1 saves none.
 template <typename Op>
 kernels::Groups GroupsIn(Checker& c, const Op& op, Size& tokens, int ratio, bool overlap,
                          int saved_width) {
@@ -15,6 +15,11 @@ kernels::Groups GroupsIn(Checker& c, const Op& op, Size& tokens, int ratio, bool
   groups.positions = Int64sIn(c, "positions", op.positions(), tokens);
   groups.requests = Int32sIn(c, "token_to_request", op.token_to_request(), tokens);
   groups.slots = SlotsIn(c, "slots", op.slots(), tokens);
+  c.CountTokens(*tokens);
+  if (ratio == 1) {
+    c.Require(!op.has_state(), "state", "is given, but ratio 1 has none");
+    return groups;
+  }
   groups.state = c.View("state.view", state.view(), Checker::kInsert, kernels::StateFormats::kIds,
                         &groups.stamps);
   if (groups.online()) {
@@ -34,7 +39,6 @@ kernels::Groups GroupsIn(Checker& c, const Op& op, Size& tokens, int ratio, bool
     groups.prefix_block =
         kernels::Divisor(c.InRange("state.prefix_block", state.prefix_block(), 1, kMaxRows));
   }
-  c.CountTokens(*tokens);
   return groups;
 }
 

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <bit>
+
 #include "runtime/ops/fields.h"
 #include "runtime/ops/registry.h"
 
@@ -10,7 +13,16 @@ const bool kIndexKeyInsert = RegisterCheck([](const v1::IndexKeyInsert& op, Chec
   p.k = c.In("k", op.k(), {kBf16}, {tokens, kIndexWidth}).rows();
   p.slots = SlotsIn(c, "slots", op.slots(), tokens);
   p.pages = IndexView(c, op.view(), Checker::kInsert);
-  p.norm = LayerNormIn(c, op);
+  if (op.rms_norm()) {
+    c.Require(!Given(op.norm_bias()), "norm_bias", "is given, but an RMSNorm has none");
+    p.norm = {.weight = WeightIn(c, "norm_weight", op.norm_weight(), kIndexWidth),
+              .eps = Epsilon(c, op.eps())};
+  } else {
+    p.norm = LayerNormIn(c, op);
+  }
+  p.ratio = c.InRange("ratio", std::max(op.ratio(), 1u), 1, kMaxColumns);
+  c.Require(std::has_single_bit<uint32_t>(p.ratio), "ratio", "is %d, which is not a power of two",
+            p.ratio);
   RotationIn(c, op, tokens, p);
   c.CountTokens(*tokens);
   if (p.slots.size > 0) c.Emit(p);

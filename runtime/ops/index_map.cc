@@ -117,7 +117,7 @@ const bool kCompressedIndices = RegisterCheck([](const v1::CompressedIndices& op
 
 const bool kCombineTopKWindow = RegisterCheck([](const v1::CombineTopKWindow& op, Checker& c) {
   Size tokens = Size::Tokens(), batch = Size::Requests();
-  IndexMap p = {.kind = IndexMap::Kind::kCombined};
+  IndexMap p = {.kind = IndexMap::Kind::kCombined, .bounded = op.bounded()};
   if (Given(op.indices())) {
     IndicesIn(c, "indices", op.indices(), tokens, p);
   } else {

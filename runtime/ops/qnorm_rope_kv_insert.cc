@@ -30,7 +30,8 @@ const bool kQNormRopeKvInsert = RegisterCheck([](const v1::QNormRopeKvInsert& op
               "has dtype float16, but the rows of a PAGE_FORMAT_BF16 view are read as bfloat16");
   }
   RopeIn(c, op, Given(op.rope_table()) || Given(op.positions()), tokens, p);
-  if (has_q || p.kv_norm_weight.data) p.eps = Epsilon(c, op.eps());
+  p.skip_q_norm = op.skip_q_norm();
+  if ((has_q && !p.skip_q_norm) || p.kv_norm_weight.data) p.eps = Epsilon(c, op.eps());
   p.kv_gain = 1 / KvScale(c, op, p.pages);
   p.q_gain = ScaleOr1(c, "q_scale_inv", op.has_q_scale_inv(), op.q_scale_inv());
   c.Require(p.q_gain == 1 || p.fp8(), "q_scale_inv",

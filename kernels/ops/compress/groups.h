@@ -13,7 +13,7 @@ inline constexpr int kMaxRollbackTokens = 16;
 // A step's tokens, as one compressor groups them.
 struct Groups {
   int32_t tokens;
-  int32_t ratio;  // 4 or 128.
+  int32_t ratio;  // 1, 2, 4 or 128.
   bool overlap;   // A row also pools the group before its own.
   int32_t rollback_tokens;
   Divisor prefix_block;  // 1 for none.

@@ -1,6 +1,6 @@
 // The indexer's keys. Each step is optional.
 //
-//   pages[slots[t]] = hadamard(rope(layer_norm(k[t]), positions[t]))
+//   pages[slots[t]] = hadamard(rope(norm(k[t]), positions[t] / ratio * ratio))
 #ifndef ATTNPREP_KERNELS_OPS_INDEX_KEY_INSERT_OP_H_
 #define ATTNPREP_KERNELS_OPS_INDEX_KEY_INSERT_OP_H_
 
@@ -11,6 +11,7 @@ namespace attnprep::kernels {
 
 struct IndexKeyInsert {
   Rotation rotation;
+  int32_t ratio;  // A power of two.
   Rows k;
   Int64s slots;
   Int64s positions;
@@ -18,6 +19,7 @@ struct IndexKeyInsert {
   Norm norm;
   Pages pages;
 
+  ATTNPREP_HD int64_t PositionOf(int32_t t) const { return positions.Or(t, 0) & -int64_t{ratio}; }
   ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }
 };
 

@@ -37,7 +37,7 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
     const int32_t t = GridWarp(block);
     if (t >= p.slots.size) return;
     const bool is_leader = Lane() == 0;
-    const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
+    const int64_t position = p.PositionOf(t), slot = p.slots[t];
     const uint2 packed = WarpIndexRow::LoadBf16(p.k.At(t));
     const KeyNorm norm(p.norm);
     const Pages::Bans bans = p.pages.BansOf(context);

@@ -41,6 +41,7 @@ struct IndexMap {
 
   Kind kind;
   bool compact;
+  bool bounded;  // For kCombined: the gathered rows may cut a window short.
   int32_t tokens;
   int32_t columns;  // Of the output.
   int32_t top_k;    // Of `indices`.
@@ -183,8 +184,9 @@ struct IndexMap {
     if (b < 0 || b >= seq_lens.size) return {};
     const int64_t seq_len = seq_lens[b];
     const int64_t seen = seq_len - query_starts[b + 1] + token + 1;
-    const int64_t run = Min<int64_t>(seen, window);
-    const int64_t first = window_offset + (seen - run) - (seq_len - gather_lens[b]);
+    const int64_t gathered = seen - (seq_len - gather_lens[b]);  // Up to this token.
+    const int64_t run = Min<int64_t>(bounded && gathered > 0 ? Min(gathered, seen) : seen, window);
+    const int64_t first = window_offset + gathered - run;
     if (!IsPosition(seen - 1) || first < window_offset || first + run > request_rows) {
       return {.status = Failed(Fault::kLength)};
     }

@@ -11,7 +11,7 @@ void PrepareQuery(const QNormRopeKvInsert& p, int32_t t, const Context& context)
     Row row(kKvWidth);
     if (covered && h < p.heads) {
       row = Row::Load(p.q.At(t, h), kKvWidth, p.half);
-      CheckFinite(row.RmsNorm(p.eps), context, p.live(t));
+      CheckFinite(p.skip_q_norm ? row.Finite() : row.RmsNorm(p.eps), context, p.live(t));
       row.Rotate(p.rope, position);
     }
     if (p.fp8()) {

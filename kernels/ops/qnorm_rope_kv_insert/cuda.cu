@@ -3,6 +3,8 @@
 namespace attnprep::kernels::cuda {
 
 int Launch(const QNormRopeKvInsert& p, const LaunchTarget& to) {
+  using WithoutNorm = QNormRopeKvInsertTask<2, kBlockThreads, false>;
+  if (WithoutNorm::Takes(p)) return LaunchSpecializedOrGeneral(to, WithoutNorm(p));
   if (int64_t{p.tokens} * p.padded_heads <= kFewHeads) {
     if (const auto error = LaunchSpecialized(to, QNormRopeKvInsertTask<1>(p))) return *error;
   }

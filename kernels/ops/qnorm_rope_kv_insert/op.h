@@ -1,4 +1,4 @@
-// V4's query and window. The rotation is of the last 64 values.
+// V4's query and window. The rotation is of the last 64 values. V4.1's query has no norm.
 //
 //   q_out[t, h]     = rope(rms(q[t, h]), positions[t]), or zeros for a padded head
 //   pages[slots[t]] = rope(kv[t], positions[t]), after bf16(rms(kv[t]) * weight) if there is one
@@ -27,6 +27,7 @@ struct QNormRopeKvInsert {
   Floats kv_norm_weight;
   Pages pages;
   bool has_kv;
+  bool skip_q_norm;
 
   ATTNPREP_HD bool fp8() const { return pages.encoding.format == Fp8Rows::kId; }
   // Only the faults of a query ask, here and in the other operations.

@@ -9,12 +9,14 @@
 namespace attnprep::kernels::cuda {
 
 // One warp for each token's KV, then one for each kHeads heads of its query.
-template <int kHeads, int kBlockSize = kBlockThreads>
+template <int kHeads, int kBlockSize = kBlockThreads, bool kNormsQuery = true>
 struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   static constexpr int kThreads = kBlockSize;
 
   uint32_t kv_blocks = 0;
   HeadGroups groups;
+
+  static bool Takes(const Params& p) { return p.skip_q_norm != kNormsQuery; }
 
   QNormRopeKvInsertTask() = default;
   explicit QNormRopeKvInsertTask(const Params& params)
@@ -96,7 +98,7 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
 #pragma unroll
       for (int i = 0; i < kHeads; ++i) {
         KvRow row = packed[i].template Unpack<kHalf>();
-        non_finite += !row.RmsNorm(p.eps);
+        non_finite += !(kNormsQuery ? row.RmsNorm(p.eps) : row.Finite());
         if (p.rope.data) row.RotateTail(angles);
         if (i < live) StoreQuery<kHalf>(row, head_out(i));
       }

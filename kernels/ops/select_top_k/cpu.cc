@@ -7,22 +7,24 @@
 namespace attnprep::kernels::cpu {
 namespace {
 
-std::vector<int32_t> BestIndices(const Floats& scores, int32_t size, int32_t top_k,
+std::vector<int32_t> BestIndices(const SelectTopK& p, int32_t t, const SelectTopK::Span& span,
                                  const Context& context) {
-  std::vector<int32_t> indices(size);
+  std::vector<int32_t> indices(p.Entries(span.size));
   std::iota(indices.begin(), indices.end(), 0);
-  if (size <= top_k) return indices;
-  std::vector<uint32_t> keys(size);
-  for (int32_t i = 0; i < size; ++i) {
-    keys[i] = SelectTopK::KeyOf(scores[i]);
-    context.CountIf(keys[i] == SelectTopK::kNanKey, Fault::kNonFinite);
-  }
+  if (!p.Selects(span.size)) return indices;
+  std::vector<uint32_t> keys(indices.size());
+  uint32_t nans = 0;
+  for (const int32_t i : indices) keys[i] = p.KeyAt(t, span, i, nans, context);
+  context.CountIf(nans > 0, Fault::kNonFinite, nans);
+  std::erase_if(indices, [&](int32_t i) { return keys[i] == 0; });
+  const int32_t top_k = std::min<int32_t>(p.top_k, indices.size());
   const auto before = [&](int32_t a, int32_t b) {
     return keys[a] != keys[b] ? keys[a] > keys[b] : a < b;
   };
   std::ranges::nth_element(indices, indices.begin() + top_k, before);
   indices.resize(top_k);
   std::ranges::sort(indices);
+  for (int32_t& index : indices) index = p.IndexOf(t, index);
   return indices;
 }
 
@@ -32,7 +34,7 @@ void Run(const SelectTopK& p, const Context& context) {
   for (int32_t t = 0; t < p.tokens; ++t) {
     const SelectTopK::Span span = p.SpanOf(t, context);
     CountIfFailed(span.status, context);
-    std::vector<int32_t> best = BestIndices(p.ScoresOf(t, span), span.size, p.top_k, context);
+    std::vector<int32_t> best = BestIndices(p, t, span, context);
     best.resize(p.top_k, kNone);
     std::ranges::copy(best, p.out.At<int32_t>(t));
   }

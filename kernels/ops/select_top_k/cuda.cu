@@ -4,81 +4,17 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/ops/select_top_k/map_row.cuh"
+#include "kernels/ops/select_top_k/tiles.cuh"
 
 namespace attnprep::kernels::cuda {
 namespace {
-
-// A token's scores in tiles. They begin at a multiple of 16 bytes, and so maybe before index 0.
-template <bool kBf16>
-class ScoreTiles {
- public:
-  static constexpr int kEach = Selector::kEach;
-
-  ATTNPREP_DEVICE ScoreTiles(const std::byte* scores, int32_t size)
-      : scores_(scores), size_(size), lead_(reinterpret_cast<uintptr_t>(scores) % 16 / kBytes) {}
-
-  ATTNPREP_DEVICE int32_t count() const {
-    return size_ > 0 ? (lead_ + size_ + Selector::kTile - 1) / Selector::kTile : 0;
-  }
-  // The index of this thread's first score.
-  ATTNPREP_DEVICE int32_t First(int32_t tile) const {
-    return tile * Selector::kTile + static_cast<int32_t>(threadIdx.x) * kEach - lead_;
-  }
-
-  // Not for tile 0.
-  ATTNPREP_DEVICE void PrefetchTile(int32_t tile) const {
-    if (First(tile) < size_) Prefetch(At(First(tile)));
-  }
-
-  // Returns the number of NaNs. It reads no byte outside the row.
-  ATTNPREP_DEVICE uint32_t Load(int32_t tile, uint32_t (&keys)[kEach]) const {
-    const int32_t first = First(tile);
-    if (first >= 0 && first + kEach <= size_) {
-#pragma unroll
-      for (int i = 0; i < kEach; i += 16 / kBytes) {
-        const auto four = Read<uint4>(At(first + i));
-        const uint32_t words[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-        for (int j = 0; j < 16 / kBytes; ++j) {
-          const uint32_t word = words[j * kBytes / 4];
-          keys[i + j] = !kBf16 ? word : j % 2 == 0 ? word << 16 : word & 0xFFFF0000;
-        }
-      }
-#pragma unroll
-      for (uint32_t& key : keys) key = SelectTopK::KeyOf(FromBits(key));
-    } else {
-      const auto within = [&](int i) { return (first + i >= 0) & (first + i < size_); };
-      const Floats scores = {scores_, kBf16};
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) keys[i] = within(i) ? Bits(scores[first + i]) : 0;
-#pragma unroll
-      for (int i = 0; i < kEach; ++i)
-        keys[i] = within(i) ? SelectTopK::KeyOf(FromBits(keys[i])) : 0;
-    }
-    uint32_t nans = 0;
-#pragma unroll
-    for (const uint32_t key : keys) nans += key == SelectTopK::kNanKey;
-    return nans;
-  }
-
- private:
-  static constexpr int kBytes = kBf16 ? 2 : 4;
-
-  ATTNPREP_DEVICE const std::byte* At(int32_t index) const {
-    return scores_ + int64_t{index} * kBytes;
-  }
-
-  const std::byte* scores_;
-  int32_t size_;
-  int32_t lead_;
-};
 
 // A cluster for each token. Its blocks select from a run of tiles each, and the first one merges
 // their shortlists and runs the maps.
 //
 // Each block passes the cluster's two barriers whatever it reads from memory: the first when its
 // shortlist is finished, and the second when that is needed no more.
-template <bool kBf16>
+template <typename Tiles>
 struct SelectTopKTask : Task<SelectTopK> {
   static constexpr int kThreads = kSelectThreads;
   // Rows are split while that leaves every block an SM of its own.
@@ -86,7 +22,8 @@ struct SelectTopKTask : Task<SelectTopK> {
   static constexpr int32_t kTilesAhead = 2;
 
   explicit SelectTopKTask(const SelectTopK& params) : Task<SelectTopK>{.p = params} {
-    const int64_t parts = std::min<int64_t>(kSms / p.tokens, CeilDiv(p.width, Selector::kTile));
+    const int64_t parts =
+        std::min<int64_t>(kSms / p.tokens, CeilDiv(p.Entries(p.width), Selector::kTile));
     cluster = std::bit_floor<uint32_t>(std::clamp<int64_t>(parts, 1, Selector::kMaxParts));
     blocks = p.tokens * cluster;
   }
@@ -108,8 +45,7 @@ struct SelectTopKTask : Task<SelectTopK> {
     Selector selector(shared, scan, p.top_k);
     __syncthreads();
     const SelectTopK::Span span = {shared_span[0], shared_span[1]};
-    const bool selects = span.size > p.top_k;
-    const ScoreTiles<kBf16> tiles(p.ScoresOf(t, span).data, selects ? span.size : 0);
+    const Tiles tiles(p, t, span);
     if (part == 0) PrefetchTable(last_map.table, request, span.size * (p.map_count > 1 ? 4u : 1u));
 
     // With nothing to merge, the first block need not wait for the others before its own work.
@@ -128,7 +64,7 @@ struct SelectTopKTask : Task<SelectTopK> {
       }
       Arrive(/*release=*/merges);
     }
-    if (part == 0) WriteRow(t, span.size, shared.list.indices, scan, context);
+    if (part == 0) WriteRow(t, tiles, selector.size(), shared.list.indices, scan, context);
     if (parts > 1) Wait();
   }
 
@@ -143,7 +79,7 @@ struct SelectTopKTask : Task<SelectTopK> {
   }
   ATTNPREP_DEVICE static void Wait() { ::cuda::ptx::barrier_cluster_wait(); }
 
-  ATTNPREP_DEVICE static void Select(const ScoreTiles<kBf16>& tiles, int32_t begin, int32_t end,
+  ATTNPREP_DEVICE static void Select(const Tiles& tiles, int32_t begin, int32_t end,
                                      Selector& selector, const Context& context) {
     uint32_t nans = 0;
     for (int32_t tile = begin + 1; tile < Min(begin + kTilesAhead, end); ++tile)
@@ -152,19 +88,19 @@ struct SelectTopKTask : Task<SelectTopK> {
     for (int32_t tile = begin; tile < end; ++tile) {
       if (tile + kTilesAhead < end) tiles.PrefetchTile(tile + kTilesAhead);
       uint32_t keys[Selector::kEach];
-      nans += tiles.Load(tile, keys);
+      nans += tiles.Load(tile, keys, context);
       selector.Offer(keys, tiles.First(tile));
     }
     selector.Finish();
     context.CountIf(nans > 0, Fault::kNonFinite, nans);
   }
 
-  // `list` holds the selection, unless the row has no more than K scores.
-  ATTNPREP_DEVICE void WriteRow(int32_t t, int32_t size, int32_t* list, BlockScan& scan,
-                                const Context& context) const {
+  // `list` is the shortlist, and becomes the result.
+  ATTNPREP_DEVICE void WriteRow(int32_t t, const Tiles& tiles, int32_t selected, int32_t* list,
+                                BlockScan& scan, const Context& context) const {
     __syncthreads();
     for (int32_t j = threadIdx.x; j < p.top_k; j += kThreads) {
-      if (size <= p.top_k) list[j] = j < size ? j : kNone;
+      list[j] = tiles.Result(j, list, selected);
       p.out.At<int32_t>(t)[j] = list[j];
     }
 #pragma unroll 1
@@ -185,8 +121,9 @@ struct SelectTopKTask : Task<SelectTopK> {
 }  // namespace
 
 int Launch(const SelectTopK& p, const LaunchTarget& to) {
-  return p.bf16 ? LaunchTasks(to, SelectTopKTask<true>(p))
-                : LaunchTasks(to, SelectTopKTask<false>(p));
+  if (!p.plain()) return LaunchTasks(to, SelectTopKTask<EntryTiles>(p));
+  return p.bf16 ? LaunchTasks(to, SelectTopKTask<ScoreTiles<true>>(p))
+                : LaunchTasks(to, SelectTopKTask<ScoreTiles<false>>(p));
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -3,6 +3,9 @@
 //   out[t] = the first min(n, K) indices, sorted, and then -1
 //
 // -0 equals +0, and NaN comes after -inf. So the result is one and the same on every device.
+//
+// What is chosen among are entries. An entry is a score; or a block of scores, which counts as its
+// best; or with candidates a score within one of those blocks.
 #ifndef ATTNPREP_KERNELS_OPS_SELECT_TOP_K_OP_H_
 #define ATTNPREP_KERNELS_OPS_SELECT_TOP_K_OP_H_
 
@@ -37,6 +40,10 @@ struct SelectTopK {
   // the selection's launch.
   int map_count;
   IndexMap maps[kMaxMaps];
+  Divisor block;
+  Rows candidates;  // May be absent.
+  int32_t candidate_count;
+  bool compact_scores;  // They are the candidates' alone, so `width` does not limit a span.
 
   // Keys are ordered as their scores are, and none is 0.
   ATTNPREP_HD static uint32_t KeyOf(float score) {
@@ -53,12 +60,56 @@ struct SelectTopK {
     if (!IsPosition(position)) return {.status = Failed(Fault::kPosition)};
     if (wanted <= 0) return {};
     if (first < 0 || first > width) return {.status = Failed(Fault::kLength)};
-    const int32_t room = width - first;
+    const int32_t room = compact_scores ? 1 << 30 : width - first;
     return {first, Min(wanted, room), wanted > room ? Failed(Fault::kLength) : kNone};
   }
 
   ATTNPREP_HD Floats ScoresOf(int32_t t, const Span& span) const {
     return {scores.At(t) + int64_t{span.first} * (bf16 ? 2 : 4), bf16};
+  }
+
+  bool plain() const { return block.value() == 1 && !candidates.data; }
+
+  // The entries of a span of `size` scores. Up to K of them are all taken, and are not read.
+  ATTNPREP_HD int32_t Entries(int32_t size) const {
+    const int32_t blocks = block.Quotient(size + block.value() - 1);
+    if (!candidates.data) return blocks;
+    return size <= top_k ? size : Min(blocks, candidate_count) * block.value();
+  }
+  ATTNPREP_HD bool Selects(int32_t size) const {
+    return (candidates.data ? size : Entries(size)) > top_k;
+  }
+
+  // What is written for an entry that was selected.
+  ATTNPREP_HD int32_t IndexOf(int32_t t, int32_t entry) const {
+    if (!candidates.data) return entry;
+    const uint32_t number = candidates.At<int32_t>(t)[block.Quotient(entry)];
+    return number * block.value() + block.Remainder(entry);
+  }
+
+  // 0 for an entry without a score. It adds the NaNs that it reads to `nans`.
+  ATTNPREP_HD uint32_t KeyAt(int32_t t, const Span& span, int32_t entry, uint32_t& nans,
+                             const Context& context) const {
+    const auto read = [&](int32_t column) {
+      const uint32_t key = KeyOf(ScoresOf(t, span)[column]);
+      nans += key == kNanKey;
+      return key;
+    };
+    const int32_t each = block.value();
+    if (candidates.data) {
+      const int64_t first = int64_t{candidates.At<int32_t>(t)[block.Quotient(entry)]} * each;
+      const int32_t place = block.Remainder(entry);
+      context.CountIf((first >= span.size) & (place == 0), Fault::kIndex);
+      if (first < 0 || first + place >= span.size) return 0;
+      return read(compact_scores ? entry : first + place);
+    }
+    if (each > 1 && (entry + 1) * each >= span.size) return UINT32_MAX;
+    uint32_t best = 0;
+    for (int32_t i = 0; i < each; ++i) {
+      const uint32_t key = read(entry * each + i);
+      best = key > best ? key : best;
+    }
+    return best;
   }
 
   // Whether the list of `map` is the last result here, row for row.

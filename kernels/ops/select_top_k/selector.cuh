@@ -102,6 +102,9 @@ class Selector {
     if (threadIdx.x == 0) shared_.list.size = size_;
   }
 
+  // Of the shortlist.
+  ATTNPREP_DEVICE int32_t size() const { return size_; }
+
   // Leaves the best K of `parts` finished shortlists. `list_of(0)` is
   // this block's own, and the others follow in order of index.
   template <typename ListOf>
