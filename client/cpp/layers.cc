@@ -17,13 +17,28 @@
 namespace attnprep {
 namespace {
 
-absl::Status CheckBatch(const Batch& batch) {
-  if (batch.starts.size() == batch.tokens.size() && batch.decode_requests <= batch.tokens.size()) {
-    return absl::OkStatus();
+absl::Status CheckBatch(const Batch& batch, uint32_t window) {
+  const size_t requests = batch.tokens.size();
+  if (batch.starts.size() != requests || batch.decode_requests > requests) {
+    return absl::InvalidArgumentError(absl::StrCat("the batch has ", batch.starts.size(),
+                                                   " starts, ", requests, " token counts and ",
+                                                   batch.decode_requests, " decode requests"));
   }
-  return absl::InvalidArgumentError(absl::StrCat("the batch has ", batch.starts.size(), " starts, ",
-                                                 batch.tokens.size(), " token counts and ",
-                                                 batch.decode_requests, " decode requests"));
+  if (batch.replay_starts.empty()) return absl::OkStatus();
+  if (batch.replay_starts.size() != requests) {
+    return absl::InvalidArgumentError(absl::StrCat("the batch has ", batch.replay_starts.size(),
+                                                   " replay starts for ", requests, " requests"));
+  }
+  for (size_t b = 0; b < requests; ++b) {
+    // Decode tokens read their whole window.
+    const uint32_t before = b < batch.decode_requests && window > 0 ? window - 1 : 0;
+    const uint32_t latest = batch.starts[b] - std::min(batch.starts[b], before);
+    if (batch.replay_starts[b] <= latest) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "request ", b, " has replay start ", batch.replay_starts[b], ", but needs rows from ",
+        latest, " on; within a window of that start it must be prefill"));
+  }
+  return absl::OkStatus();
 }
 
 // A misspelt output or scale would otherwise be ignored.
@@ -78,20 +93,20 @@ bool MayHavePadding(const Batch& batch, uint32_t tokens) {
 
 // The "chunk." values of neighbouring requests. docs/models.md defines them.
 struct ChunkValues {
-  ChunkValues With(const v1::ModelConfig& config, uint32_t ratio, uint32_t start,
-                   uint32_t tokens) const {
+  ChunkValues With(const v1::Layer& layer, uint32_t window, const Batch& batch, uint32_t b) const {
     ChunkValues c = *this;
-    const uint32_t length = start + tokens, window = config.sliding_window();
+    const uint32_t start = batch.starts[b], tokens = batch.tokens[b], length = start + tokens;
+    const auto rows_of = [&](uint32_t ratio) { return ratio > 0 ? length / ratio : 0; };
     c.row_starts.push_back(static_cast<uint32_t>(rows));
     c.rows += length;
     c.seq_lens.push_back(length);
     c.query_starts.push_back(query_starts.back() + tokens);
-    const uint32_t keys = config.index_ratio() > 0 ? length / config.index_ratio() : 0;
-    c.key_starts.push_back(key_starts.back() + keys);
+    c.key_starts.push_back(key_starts.back() + rows_of(layer.index_ratio()));
     if (window == 0) return c;
-    c.gather_lens.push_back(tokens + std::min(start, window - 1));
+    const uint32_t kept = start - (batch.replay_starts.empty() ? 0 : batch.replay_starts[b]);
+    c.gather_lens.push_back(tokens + std::min(kept, window - 1));
     c.window_rows = std::max(window_rows, c.gather_lens.back());
-    if (ratio > 1) c.compressed_rows = std::max(compressed_rows, length / ratio);
+    c.compressed_rows = std::max(compressed_rows, rows_of(layer.compressed_ratio()));
     return c;
   }
 
@@ -119,6 +134,7 @@ struct ChunkValues {
         {"chunk.query_starts", InlineTensor(v1::DATA_TYPE_INT32, query_starts)},
         {"chunk.gather_lens", InlineTensor(v1::DATA_TYPE_INT32, gather_lens)},
         {"chunk.row_starts", InlineTensor(v1::DATA_TYPE_INT32, row_starts)},
+        {"chunk.bounded", uint32_t{!batch.replay_starts.empty()}},
     });
     for (const auto& [name, count] : Counts())
       chunk.values.emplace(name, static_cast<uint32_t>(count));
@@ -169,7 +185,7 @@ Batch Layers::BatchOf(const v1::Step& step, std::optional<uint32_t> decode_reque
 }
 
 absl::StatusOr<OpList> Layers::Begin(const Batch& batch, const Values& given) const {
-  ABSL_RETURN_IF_ERROR(CheckBatch(batch));
+  ABSL_RETURN_IF_ERROR(CheckBatch(batch, model().config().sliding_window()));
   ABSL_RETURN_IF_ERROR(CheckNames({&model().step(), &model().decode_step()}, given));
   const uint32_t tokens = std::reduce(batch.tokens.begin(), batch.tokens.end());
   const Values told = {{"batch.step", batch.step}, {"batch.tokens", tokens}};
@@ -214,13 +230,13 @@ absl::StatusOr<OpList> Layers::Prepare(uint32_t layer, const Batch& batch,
 
 absl::StatusOr<OpList> Layers::Decode(uint32_t layer, const Batch& batch,
                                       const Values& given) const {
-  ABSL_RETURN_IF_ERROR(CheckBatch(batch));
+  ABSL_RETURN_IF_ERROR(CheckBatch(batch, model().config().sliding_window()));
   return Fill(layer, &v1::Layer::decode, DecodeValues(batch), given);
 }
 
 absl::StatusOr<std::vector<Chunk>> Layers::Chunks(uint32_t layer, const Batch& batch,
                                                   uint64_t bytes) const {
-  ABSL_RETURN_IF_ERROR(CheckBatch(batch));
+  ABSL_RETURN_IF_ERROR(CheckBatch(batch, model().config().sliding_window()));
   ABSL_ASSIGN_OR_RETURN(const v1::Layer* found, Find(layer));
   std::vector<Chunk> chunks;
   uint32_t token = DecodeTokens(batch);
@@ -228,7 +244,7 @@ absl::StatusOr<std::vector<Chunk>> Layers::Chunks(uint32_t layer, const Batch& b
     const uint32_t first = b;
     ChunkValues chunk = {.query_starts = {token}};
     for (; b < batch.tokens.size(); token += batch.tokens[b++]) {
-      auto larger = chunk.With(model().config(), found->ratio(), batch.starts[b], batch.tokens[b]);
+      auto larger = chunk.With(*found, model().config().sliding_window(), batch, b);
       if (runtime::ChunkBytes(*found, larger.Counts()) > bytes && b > first) break;
       chunk = std::move(larger);
     }

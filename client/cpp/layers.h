@@ -26,6 +26,8 @@ struct Batch {
   std::vector<uint32_t> tokens;
   uint32_t decode_requests = 0;
   uint64_t step = 0;  // A managed step's ticket. With 0, Begin takes whichever is next.
+  // Optional, for a bounded replay: each request's first position that has a window row.
+  std::vector<uint32_t> replay_starts;
 };
 
 // Neighbouring prefill requests whose KV is gathered together.

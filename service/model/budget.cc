@@ -173,12 +173,13 @@ uint64_t WorkspaceBytes(const v1::Model& model) {
   const uint64_t context = model.spec().max_context();
   uint64_t most = 0;
   for (const v1::Layer& layer : model.layers()) {
-    const uint64_t compressed = layer.ratio() > 1 ? context / layer.ratio() : 0;
+    const auto rows = [&](uint32_t ratio) { return ratio > 0 ? context / ratio : 0; };
+    const uint64_t compressed = rows(layer.compressed_ratio());
     const uint64_t chunk = runtime::ChunkBytes(
         layer, {{"chunk.requests", 1},
                 {"chunk.tokens", tokens},
                 {"chunk.rows", context},
-                {"chunk.keys", config.index_ratio() > 0 ? context / config.index_ratio() : 0},
+                {"chunk.keys", rows(layer.index_ratio())},
                 {"chunk.window_offset", compressed},
                 {"chunk.request_rows", compressed + tokens + config.sliding_window()}});
     most = std::max(most, tokens * layer.token_bytes() + chunk);

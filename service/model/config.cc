@@ -42,13 +42,17 @@ absl::StatusOr<v1::ModelConfig> ParseModelConfig(std::string_view json) {
     }
     object.Allow("is_causal", true);
     object.AllowNoOverrides("per_layer_config");
-    for (const char* key : {"kv_source_layer_ids", "index_source_layer_ids", "llama_4_scaling"}) {
-      object.Allow(key, nullptr);
-    }
+    object.Allow("llama_4_scaling", nullptr);
   }
   config.set_num_hidden_layers(keys.Integer("num_hidden_layers", 1, kMaxLayers));
   config.set_num_attention_heads(keys.Integer("num_attention_heads", 1, kMaxHeads));
   FamilyOf(config).read(file, keys, config);
+  if (config.kv_source_layer_ids().empty()) {
+    for (const Keys& object : {file, keys}) {
+      object.Allow("kv_source_layer_ids", nullptr);
+      object.Allow("index_source_layer_ids", nullptr);
+    }
+  }
   if (!status.ok()) return status;
   return config;
 }

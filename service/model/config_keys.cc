@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/log/check.h"
@@ -27,14 +28,14 @@ constexpr double kNotFinite = 9e307;
 // Whether it is one of the keys that are read, at any depth.
 bool BearsOnAttention(std::string_view key) {
   constexpr std::string_view kShared =
-      "attention_factor beta_fast beta_slow dsa_config dspark_block_size dspark_target_layer_ids "
-      "factor index_head_dim index_n_heads index_skip_topk_offset index_source_layer_ids "
-      "index_topk index_topk_freq index_topk_pattern indexer_types is_causal kv_lora_rank "
-      "kv_source_layer_ids layer_types llama_4_scaling max_position_embeddings model_type mscale "
-      "mscale_all_dim n_mtp_layers num_attention_heads num_hidden_layers num_nextn_predict_layers "
-      "original_max_position_embeddings partial_rotary_factor per_layer_config qk_nope_head_dim "
-      "qk_rope_head_dim rms_norm_eps rope_parameters rope_scaling rope_theta rope_type text_config "
-      "truncate type";
+      "attention_factor beta_fast beta_slow compress compress_rope_theta dsa_config "
+      "dspark_block_size dspark_target_layer_ids factor head_dim index_head_dim index_n_heads "
+      "index_skip_topk_offset index_source_layer_ids index_topk index_topk_freq index_topk_pattern "
+      "indexer_types is_causal kv_lora_rank kv_source_layer_ids layer_types llama_4_scaling main "
+      "max_position_embeddings model_type mscale mscale_all_dim n_mtp_layers num_attention_heads "
+      "num_hidden_layers num_nextn_predict_layers original_max_position_embeddings "
+      "partial_rotary_factor per_layer_config qk_nope_head_dim qk_rope_head_dim rms_norm_eps "
+      "rope_parameters rope_scaling rope_theta rope_type sliding_window text_config truncate type";
   static const absl::flat_hash_set<std::string_view> kKeys = [&] {
     absl::flat_hash_set<std::string_view> all = absl::StrSplit(kShared, ' ');
     for (const Family& family : Families()) {
@@ -192,6 +193,25 @@ std::vector<v1::LayerType> Keys::List(
              absl::StrCat("one of ", absl::StrJoin(meanings, ", ", show)));
   }
   return types;
+}
+
+std::vector<uint32_t> Keys::LayerNumbers(const char* key, uint32_t layers) const {
+  const Json* list = Find(key);
+  if (list == nullptr || !list->is_array()) {
+    Mismatch(key, list, "a list");
+    return {};
+  }
+  std::set<uint32_t> numbers;
+  for (int i = 0; const Json& entry : *list) {
+    if (entry.is_number_unsigned() && entry.get<uint64_t>() < layers) {
+      numbers.insert(entry.get<uint32_t>());
+    } else {
+      Mismatch(absl::StrCat(key, "[", i, "]"), &entry,
+               absl::StrCat("a layer's number, from 0 to ", layers - 1));
+    }
+    ++i;
+  }
+  return {numbers.begin(), numbers.end()};
 }
 
 void Keys::Allow(const char* key, const Json& value) const {

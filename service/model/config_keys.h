@@ -52,6 +52,9 @@ class Keys {
       const char* key, uint32_t layers,
       std::initializer_list<std::pair<Json, v1::LayerType>> meanings) const;
 
+  // A list of numbers below `layers`, in any order. Returns them in order, each once.
+  std::vector<uint32_t> LayerNumbers(const char* key, uint32_t layers) const;
+
   // For what the kernels fix. Expect needs the key; the others let it be missing.
   void Expect(const char* key, uint32_t value) const { Integer(key, value, value); }
   void Allow(const char* key, const Json& value) const;

@@ -102,6 +102,31 @@ void ReadLatent(const Keys& keys, uint32_t rope_width, v1::ModelConfig& config) 
   config.set_softmax_scale(config.softmax_scale() * gain * gain);
 }
 
+void ReadWindow(const Keys& keys, v1::ModelConfig& config) {
+  keys.Expect("head_dim", 512);
+  keys.Allow("partial_rotary_factor", 0.125);
+  config.set_qk_rope_head_dim(keys.Integer("qk_rope_head_dim", 64, 64, 64));
+  config.set_sliding_window(keys.Integer("sliding_window", 1, 4096));
+  config.set_index_rotation(v1::ROTATION_LAST_ADJACENT);
+  config.set_softmax_scale(1 / std::sqrt(512.0));
+
+  const Keys rope = RopeKeys(keys);
+  const uint32_t positions = config.max_position_embeddings();
+  if (rope.Has("main") && rope.Has("compress")) {
+    const auto read = [&](const char* part, const char* base) {
+      const Keys own = rope.Object(part);
+      own.Allow("partial_rotary_factor", 0.125);
+      return ReadRope(own, keys, RopeBase(own, keys, base), positions);
+    };
+    *config.mutable_rope() = read("main", "rope_theta");
+    *config.mutable_compress_rope() = read("compress", "compress_rope_theta");
+  } else {
+    config.mutable_rope()->set_base(RopeBase(rope, keys, "rope_theta"));
+    *config.mutable_compress_rope() =
+        ReadRope(rope, keys, keys.Positive("compress_rope_theta"), positions);
+  }
+}
+
 Keys RopeKeys(const Keys& keys) {
   return keys.Object(keys.Truthy("rope_scaling") ? "rope_scaling" : "rope_parameters");
 }

@@ -29,6 +29,9 @@ LayerTypes ReadIndexerTypes(const Keys& keys, uint32_t layers);
 
 // The sizes of latent attention, and with a rotary part its frequencies. Call it after ReadLimits.
 void ReadLatent(const Keys& keys, uint32_t rope_width, v1::ModelConfig& config);
+// The sizes of attention over a window and compressed rows, and the frequencies of both RoPE
+// tables. Call it after ReadLimits.
+void ReadWindow(const Keys& keys, v1::ModelConfig& config);
 
 // Published files keep YaRN in rope_scaling, and Transformers moves it to rope_parameters.
 Keys RopeKeys(const Keys& keys);

@@ -31,10 +31,16 @@ struct Family {
 
   // The first is the default.
   std::vector<v1::PageFormat> kv_formats;
+  // The formats that compressed rows may have beside another one.
+  struct Mixed {
+    v1::PageFormat kv;
+    v1::PageFormat compressed;
+  };
+  std::vector<Mixed> mixed_formats;
   // The default of ModelSpec.hadamard.
   bool hadamard = false;
-  // Of the context pool. DeepGEMM takes pages of 64 index keys.
-  uint32_t page_tokens;
+  // Of the context pool; the first is the default. DeepGEMM takes pages of 64 index keys.
+  std::vector<uint32_t> page_tokens;
   // Gives a layer its parts, from parts.h.
   void (*add_layer)(LayerBuilder& layer);
 };

@@ -13,6 +13,7 @@ LayerBuilder::LayerBuilder(ModelLayout& layout, uint32_t index)
   layer_.set_index(index);
   layer_.set_type(config().layer_types(static_cast<int>(index)));
   layer_.set_ratio(1);
+  layer_.set_index_ratio(config().index_ratio());
 }
 
 v1::Pool& LayerBuilder::PoolNamed(std::string_view name) {
@@ -41,6 +42,22 @@ PoolView& LayerBuilder::AddView(std::string_view role, v1::PageFormat format, ui
   return added;
 }
 
+const PoolView& LayerBuilder::ShareView(std::string_view role, uint32_t source, uint32_t ratio) {
+  PoolView& shared =
+      shared_views_.emplace_back(std::string(role), std::string(kContextPoolName), ratio);
+  const auto owner = std::ranges::find(model().layers(), source, &v1::Layer::index);
+  if (owner == model().layers().end()) {
+    status_.Update(absl::InvalidArgumentError(absl::StrCat(
+        "first_layer is ", spec().first_layer(), ", but layer ", layer_.index(),
+        " reads the rows of layer ", source, "; begin each pipeline stage at a KV source")));
+    return shared;
+  }
+  const v1::LayerView& entry = *layer_.add_shared_views() =
+      *std::ranges::find(owner->views(), role, &v1::LayerView::role);
+  shared.view = *std::ranges::find(layout_.cache.views(), entry.name(), &v1::View::name);
+  return shared;
+}
+
 std::string LayerBuilder::AddWeight(std::string_view name, std::initializer_list<int64_t> shape) {
   layer_.add_weights(name);
   v1::Weight& weight = *layout_.cache.add_weights();
@@ -66,8 +83,11 @@ void LayerBuilder::AddChunkBytes(uint64_t bytes, std::initializer_list<std::stri
 }
 
 const PoolView* LayerBuilder::Find(std::string_view role) const {
-  const auto found = std::ranges::find(views_, role, &PoolView::role);
-  return found == views_.end() ? nullptr : &*found;
+  for (const auto* views : {&views_, &shared_views_}) {
+    const auto found = std::ranges::find(*views, role, &PoolView::role);
+    if (found != views->end()) return &*found;
+  }
+  return nullptr;
 }
 
 void LayerBuilder::CheckChunk(v1::OpTemplate& list) {
@@ -85,6 +105,7 @@ void LayerBuilder::CheckChunk(v1::OpTemplate& list) {
 }
 
 absl::Status LayerBuilder::Finish() {
+  ABSL_RETURN_IF_ERROR(status_);
   // Stored exports have a layer's rows before its state.
   std::ranges::stable_partition(
       views_, [&](const PoolView& added) { return !PoolNamed(added.pool).state(); });

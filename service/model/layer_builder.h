@@ -39,6 +39,14 @@ class LayerBuilder {
   // With `width` 0, the format's own. Without `pool`, in the context pool.
   PoolView& AddView(std::string_view role, v1::PageFormat format, uint32_t width, uint32_t ratio,
                     const PoolSpec& pool = {std::string(kContextPoolName)});
+  // Reads an earlier layer's view of the context pool as its own. Finish fails if the cache lacks
+  // that layer.
+  const PoolView& ShareView(std::string_view role, uint32_t source, uint32_t ratio);
+  // It reads compressed rows of so many tokens.
+  void SetRatio(uint32_t ratio) {
+    layer_.set_ratio(ratio);
+    layer_.set_compressed_ratio(ratio);
+  }
   // Returns its name within the cache.
   std::string AddWeight(std::string_view name, std::initializer_list<int64_t> shape);
   // Call it before any part that rotates.
@@ -49,7 +57,7 @@ class LayerBuilder {
 
   // The first view. Every token but padding has a slot in it.
   const PoolView& Main() const { return views_.front(); }
-  // Null if the layer has no view in that role.
+  // Null if the layer has no view in that role, of its own or shared.
   const PoolView* Find(std::string_view role) const;
 
   // The holes that operations share.
@@ -77,6 +85,8 @@ class LayerBuilder {
   ModelLayout& layout_;
   v1::Layer& layer_;
   std::deque<PoolView> views_;
+  std::deque<PoolView> shared_views_;
+  absl::Status status_;
 };
 
 // Whether an operation of `list` has that hole. Layers of a type have the same pages and rows, so

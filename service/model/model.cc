@@ -37,7 +37,7 @@ absl::Status AddLayers(ModelLayout& layout) {
   const Family& family = FamilyOf(layout.model.config());
   v1::Pool& context = *layout.model.add_pools();
   context.set_name(kContextPoolName);
-  context.set_page_tokens(family.page_tokens);
+  context.set_page_tokens(spec.page_tokens() > 0 ? spec.page_tokens() : family.page_tokens[0]);
   for (uint32_t i = spec.first_layer(); i < spec.first_layer() + spec.layer_count(); ++i) {
     if (layout.model.config().layer_types(static_cast<int>(i)) == v1::LAYER_TYPE_UNSPECIFIED)
       continue;
@@ -138,7 +138,10 @@ void ChooseStrides(ModelLayout& layout) {
   ForViews(layout, [&](const v1::View& view, v1::Pool& pool) {
     pool.set_page_stride(std::max(pool.page_stride(), view.page_stride()));
     // The KV's readers count a stride in rows.
-    if (view.format() == layout.model.spec().kv_format()) units[&pool] = view.row_stride();
+    const v1::ModelSpec& spec = layout.model.spec();
+    if (view.format() == spec.kv_format() || view.format() == spec.compressed_format()) {
+      units[&pool] = view.row_stride();
+    }
   });
   for (v1::Pool& pool : *layout.model.mutable_pools()) {
     if (pool.page_bytes() == 0) continue;

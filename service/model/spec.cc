@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -55,6 +56,22 @@ absl::Status CompleteFormats(const v1::ModelConfig& config, v1::ModelSpec& spec)
                                       v1::PAGE_FORMAT_INDEX_MXFP4}));
   spec.set_index_format(index);
   if (!spec.has_hadamard()) spec.set_hadamard(family.hadamard);
+
+  // The defaults of these two stay unset, as they are in stored specs.
+  std::vector beside = {kv};
+  for (const Family::Mixed& mixed : family.mixed_formats) {
+    if (mixed.kv == kv) beside.push_back(mixed.compressed);
+  }
+  const std::string with = absl::StrCat(config.model_type(), " with ", v1::PageFormat_Name(kv));
+  ABSL_RETURN_IF_ERROR(
+      ChooseFormat("compressed_format", spec.compressed_format(), with, beside).status());
+  if (spec.compressed_format() == kv) spec.clear_compressed_format();
+  if (spec.page_tokens() != 0 && std::ranges::count(family.page_tokens, spec.page_tokens()) == 0) {
+    return absl::InvalidArgumentError(absl::StrCat("page_tokens is ", spec.page_tokens(), ", but ",
+                                                   config.model_type(), " takes ",
+                                                   absl::StrJoin(family.page_tokens, " or ")));
+  }
+  if (spec.page_tokens() == family.page_tokens[0]) spec.clear_page_tokens();
   return absl::OkStatus();
 }
 

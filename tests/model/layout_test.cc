@@ -143,7 +143,7 @@ const bool kDenseRegistered = RegisterFamily({
           SetLayerTypes(keys, {}, v1::LAYER_TYPE_INDEXED, config);
         },
     .kv_formats = {v1::PAGE_FORMAT_BF16},
-    .page_tokens = 16,
+    .page_tokens = {16},
     .add_layer =
         [](LayerBuilder& layer) {
           AddLatent(layer);

@@ -32,6 +32,7 @@ class Batch:
         tokens: How many each has. What follows them is padding. Default: only slots of -1 are.
         decode_requests: How many of the first requests decode. Default: those with one token.
         step: The ticket of a managed cache's step. With 0, `begin` takes whichever is next.
+        replay_starts: For a bounded replay: each request's first position that has a window row.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Batch:
         tokens: Sequence[int] | None = None,
         decode_requests: int | None = None,
         step: int = 0,
+        replay_starts: Sequence[int] = (),
     ) -> None:
         self._counted = tokens is not None
         tokens = () if tokens is None else tokens
@@ -51,7 +53,12 @@ class Batch:
                 f"the batch has {len(starts)} starts, {len(tokens)} token counts and "
                 f"{decode_requests} decode requests"
             )
+        if len(replay_starts) not in (0, len(tokens)):
+            raise errors.InvalidArgumentError(
+                f"the batch has {len(replay_starts)} replay starts for {len(tokens)} requests"
+            )
         self.values = dict(values)
+        self.replay_starts = list(replay_starts)
         self.starts = list(starts)
         self.tokens = list(tokens)
         self.decode_requests = decode_requests
@@ -62,9 +69,19 @@ class Batch:
     def including(self, values: Mapping[str, Any]) -> Batch:
         """Returns the batch with more values, such as the outputs of `Layers.begin`."""
         tokens = self.tokens if self._counted else None
+        values = {**self.values, **values}
         return Batch(
-            {**self.values, **values}, self.starts, tokens, self.decode_requests, self.step
+            values, self.starts, tokens, self.decode_requests, self.step, self.replay_starts
         )
+
+    def _check_replay(self, window: int) -> None:
+        for b, first in enumerate(self.replay_starts):
+            before = max(window - 1, 0) if b < self.decode_requests else 0  # Decode reads them all.
+            if not 0 <= first <= (latest := max(self.starts[b] - before, 0)):
+                raise errors.InvalidArgumentError(
+                    f"request {b} has replay start {first}, but needs rows from {latest} on; "
+                    "within a window of that start it must be prefill"
+                )
 
     def _may_have_padding(self) -> bool:
         shape: Sequence[int] = getattr(self.values.get("positions"), "shape", ())
@@ -134,7 +151,8 @@ class Layers:
 
     def pages(self, layer: int, role: str) -> torch.Tensor:
         """As `Cache.pages`, for a layer's "kv", "window", "compressed" or "index"."""
-        return self.cache.pages(f"layers.{self[layer].index}.{role}")
+        shared = (view.name for view in self[layer].shared_views if view.role == role)
+        return self.cache.pages(next(shared, f"layers.{layer}.{role}"))
 
     def set_weights(self, layer: int, **weights: torch.Tensor) -> None:
         """Copies in weights that `self[layer].weights` names. They outlive the engine."""
@@ -163,6 +181,7 @@ class Layers:
 
     def begin(self, batch: Batch, /, **given: Any) -> OpList:
         """Begins a managed cache's step, and computes the index maps that all layers share."""
+        batch._check_replay(self.model.config.sliding_window)
         told = Scope({**batch.values, "batch.step": batch.step, "batch.tokens": sum(batch.tokens)})
         scopes = {"begin_step": told}
         if 0 < batch.decode_requests < len(batch.tokens):
@@ -248,6 +267,7 @@ class Layers:
 
         `device` is where a chunk's own small tensors go. A call takes them from the host.
         """
+        batch._check_replay(self.model.config.sliding_window)
         chunks = []
         first = batch.decode_requests
         while first < len(batch.tokens):
@@ -271,14 +291,15 @@ class Layers:
         self, layer: model_pb2.Layer, batch: Batch, requests: range
     ) -> tuple[int, dict[str, Any]]:
         """Returns at least the bytes of a chunk's outputs, and its "chunk." values."""
-        window, key_ratio = self.model.config.sliding_window, self.model.config.index_ratio
+        window, key_ratio = self.model.config.sliding_window, layer.index_ratio
         starts, tokens = (v[requests.start : requests.stop] for v in (batch.starts, batch.tokens))
         lengths = [start + count for start, count in zip(starts, tokens, strict=True)]
+        firsts = batch.replay_starts[requests.start : requests.stop] or [0] * len(requests)
         gather_lens = [
-            count + min(start, window - 1) if window else 0
-            for start, count in zip(starts, tokens, strict=True)
+            count + min(start - first, window - 1) if window else 0
+            for start, count, first in zip(starts, tokens, firsts, strict=True)
         ]
-        compressed = max(lengths) // layer.ratio if layer.ratio > 1 else 0
+        compressed = max(lengths) // layer.compressed_ratio if layer.compressed_ratio else 0
         row_starts = _sums(lengths)
         key_starts = _sums([length // key_ratio if key_ratio else 0 for length in lengths])
         values: dict[str, Any] = {
@@ -293,6 +314,7 @@ class Layers:
             "request_rows": compressed + max(gather_lens),
             "row_starts": row_starts[:-1],
             "rows": row_starts[-1],
+            "bounded": bool(batch.replay_starts),
         }
         size = sum(
             term.bytes * math.prod(values[name.removeprefix("chunk.")] for name in term.factors)

@@ -69,7 +69,7 @@ const bool kRegistered = RegisterFamily({
     .keys = "indexer_rope_interleave rope_interleave",
     .read = Read,
     .kv_formats = {v1::PAGE_FORMAT_KV656, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8},
-    .page_tokens = 64,
+    .page_tokens = {64},
     .add_layer = AddLayer,
 });
 

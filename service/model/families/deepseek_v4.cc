@@ -1,5 +1,4 @@
 // DeepSeek-V4: a sliding window in every layer, and in most layers compressed rows beside it.
-#include <cmath>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -35,12 +34,7 @@ void Read(const Keys& file, const Keys& keys, v1::ModelConfig& config) {
   }
   ReadIndexer(keys, 4, config);
   ReadLimits(keys, config);
-  keys.Expect("head_dim", 512);
-  keys.Allow("partial_rotary_factor", 0.125);
-  config.set_qk_rope_head_dim(keys.Integer("qk_rope_head_dim", 64, 64, 64));
-  config.set_sliding_window(keys.Integer("sliding_window", 1, 4096));
-  config.set_index_rotation(v1::ROTATION_LAST_ADJACENT);
-  config.set_softmax_scale(1 / std::sqrt(512.0));
+  ReadWindow(keys, config);
 
   const Keys rates = keys.Object("compress_rates");
   rates.Integer("compressed_sparse_attention", 4, 4, 4);
@@ -60,22 +54,6 @@ void Read(const Keys& file, const Keys& keys, v1::ModelConfig& config) {
                                  {4, v1::LAYER_TYPE_RATIO4},
                                  {128, v1::LAYER_TYPE_RATIO128}}),
                 v1::LAYER_TYPE_WINDOW, config);
-
-  const Keys rope = RopeKeys(keys);
-  const uint32_t positions = config.max_position_embeddings();
-  if (rope.Has("main") && rope.Has("compress")) {
-    const auto read = [&](const char* part, const char* base) {
-      const Keys own = rope.Object(part);
-      own.Allow("partial_rotary_factor", 0.125);
-      return ReadRope(own, keys, RopeBase(own, keys, base), positions);
-    };
-    *config.mutable_rope() = read("main", "rope_theta");
-    *config.mutable_compress_rope() = read("compress", "compress_rope_theta");
-  } else {
-    config.mutable_rope()->set_base(RopeBase(rope, keys, "rope_theta"));
-    *config.mutable_compress_rope() =
-        ReadRope(rope, keys, keys.Positive("compress_rope_theta"), positions);
-  }
 }
 
 void AddLayer(LayerBuilder& layer) {
@@ -97,12 +75,12 @@ const bool kRegistered = RegisterFamily({
     .model_types = {"deepseek_v4"},
     .presets = {{"deepseek-v4-flash", PresetFile(43, 0, 64, 512)},
                 {"deepseek-v4-pro", PresetFile(61, 128, 128, 1024)}},
-    .keys = "compress compress_rate_csa compress_rate_hca compress_rates compress_ratios "
-            "compress_rope_theta compressed_sparse_attention head_dim heavily_compressed_attention "
-            "main sliding_window vision_config vision_n_layers",
+    .keys =
+        "compress_rate_csa compress_rate_hca compress_rates compress_ratios "
+        "compressed_sparse_attention heavily_compressed_attention vision_config vision_n_layers",
     .read = Read,
     .kv_formats = {v1::PAGE_FORMAT_KV584, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8},
-    .page_tokens = 256,
+    .page_tokens = {256},
     .add_layer = AddLayer,
 });
 

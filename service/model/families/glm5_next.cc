@@ -47,7 +47,7 @@ const bool kRegistered = RegisterFamily({
     .read = Read,
     .kv_formats = {v1::PAGE_FORMAT_KV656, v1::PAGE_FORMAT_BF16, v1::PAGE_FORMAT_FP8},
     .hadamard = true,
-    .page_tokens = 256,
+    .page_tokens = {256},
     .add_layer = AddLayer,
 });
 

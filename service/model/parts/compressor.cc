@@ -16,6 +16,14 @@ std::string AddRowSlots(LayerBuilder& layer, const PoolView& rows) {
   return slots;
 }
 
+PoolSpec OpenGroupPool(uint32_t ratio) {
+  return {.name = absl::StrCat("state", ratio),
+          .page_tokens = ratio,
+          .group = ratio,
+          .history = ratio - 1,
+          .state = true};
+}
+
 Op<v1::Compress> AddCompressor(LayerBuilder& layer, const PoolView& rows, uint32_t width,
                                std::string_view prefix) {
   const auto name = [&](std::string_view rest) { return absl::StrCat(prefix, rest); };
@@ -46,10 +54,32 @@ Op<v1::Compress> AddCompressor(LayerBuilder& layer, const PoolView& rows, uint32
 }
 
 void AddCompressedKv(LayerBuilder& layer, uint32_t ratio) {
-  layer.layer().set_ratio(ratio);
+  layer.SetRatio(ratio);
   Op op = AddCompressor(layer, layer.AddView("compressed", layer.spec().kv_format(), 0, ratio), 512,
                         "");
   layer.IfFp8(op, "kv_scale");
+}
+
+void AddCompressedLatent(LayerBuilder& layer, uint32_t ratio) {
+  constexpr uint32_t kWidth = 512;
+  const v1::ModelSpec& spec = layer.spec();
+  const bool mixed = spec.compressed_format() != v1::PAGE_FORMAT_UNSPECIFIED;
+  layer.SetRatio(ratio);
+  const PoolView& rows =
+      layer.AddView("compressed", mixed ? spec.compressed_format() : spec.kv_format(), 0, ratio);
+  Op<v1::CompressLatent> op(*layer.layer().mutable_prepare());
+  op->set_ratio(ratio);
+  op->set_eps(layer.config().rms_norm_eps());
+  layer.Rotate(op).In("kv_score").View(rows).Out("latent_out", "latent_out");
+  op.In("norm_weight", layer.AddWeight("compress_norm", {kWidth}));
+  layer.IfFp8(op, "kv_scale");
+  layer.AddTokenBytes(kWidth * sizeof(uint16_t));
+  if (ratio == 1) {
+    op.In("token_to_request").In("slots", AddRowSlots(layer, rows));
+    return;
+  }
+  AddState(layer, op, rows,
+           layer.AddView("state", v1::PAGE_FORMAT_STATE, 2 * kWidth, 1, OpenGroupPool(ratio)));
 }
 
 }  // namespace attnprep::service

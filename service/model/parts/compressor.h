@@ -13,6 +13,9 @@ namespace attnprep::service {
 // Has each step compute the slots of `rows`, and returns their name.
 std::string AddRowSlots(LayerBuilder& layer, const PoolView& rows);
 
+// The pool of the saved tokens of a group that is not complete.
+PoolSpec OpenGroupPool(uint32_t ratio);
+
 // Gives `op` the slots of `rows`, and the `state` that it keeps for a row that is not complete.
 void AddState(LayerBuilder& layer, auto& op, const PoolView& rows, const PoolView& state) {
   op->mutable_state()->set_rollback_tokens(layer.spec().max_draft_tokens());

@@ -13,7 +13,7 @@ constexpr float kKeyEps = 1e-6F;     // The models fix it, whatever rms_norm_eps
 
 const PoolView& AddKeyView(LayerBuilder& layer) {
   PoolView& keys =
-      layer.AddView("index", layer.spec().index_format(), 0, layer.config().index_ratio());
+      layer.AddView("index", layer.spec().index_format(), 0, layer.layer().index_ratio());
   keys.view.set_hadamard(layer.spec().hadamard());
   return keys;
 }
@@ -45,19 +45,29 @@ const PoolView& AddPooledKeys(LayerBuilder& layer) {
   const PoolView& keys = NormKeys(layer, op);
   op.In("gate", "index_gate").In("ape", layer.AddWeight("index_ape", {keys.ratio, kKeyWidth}));
   op.In("positions");
-  const PoolSpec pool = {.name = absl::StrCat("state", keys.ratio),
-                         .page_tokens = keys.ratio,
-                         .group = keys.ratio,
-                         .history = keys.ratio - 1,
-                         .state = true};
   AddState(layer, op, keys,
-           layer.AddView("index_state", v1::PAGE_FORMAT_STATE, 2 * kKeyWidth, 1, pool));
+           layer.AddView("index_state", v1::PAGE_FORMAT_STATE, 2 * kKeyWidth, 1,
+                         OpenGroupPool(keys.ratio)));
   return keys;
 }
 
 const PoolView& AddCompressedKeys(LayerBuilder& layer) {
   const PoolView& keys = AddKeyView(layer);
   AddCompressor(layer, keys, kKeyWidth, "index_");
+  return keys;
+}
+
+const PoolView& AddLatentKeys(LayerBuilder& layer) {
+  const PoolView& keys = AddKeyView(layer);
+  v1::OpTemplate& list = *layer.layer().mutable_prepare()->add_variants();
+  list.set_selector("index_k");
+  Op<v1::IndexKeyInsert> op(list);
+  op->set_rms_norm(true);
+  op->set_eps(layer.config().rms_norm_eps());
+  op->set_ratio(keys.ratio);
+  op->set_rotation(layer.config().index_rotation());
+  layer.Rotate(op).In("k", "index_k").View(keys).In("slots", AddRowSlots(layer, keys));
+  op.In("norm_weight", layer.AddWeight("index_norm", {kKeyWidth}));
   return keys;
 }
 
@@ -84,14 +94,28 @@ void AddIndexer(LayerBuilder& layer, const PoolView& keys) {
 }
 
 void AddSelection(LayerBuilder& layer) {
-  if (layer.Find("index") == nullptr) return;
+  if (layer.layer().prefill_keys().ops().empty()) return;
+  const v1::ModelConfig& config = layer.config();
+  const uint32_t index = layer.layer().index(), blocks = config.candidate_topk_blocks();
+  const bool gives_candidates = blocks > 0 && index == config.candidate_source_layer_id();
+  const bool takes_candidates = blocks > 0 && index > config.candidate_source_layer_id();
   const auto select_in = [&](v1::OpTemplate& list, const std::string& valid) {
     v1::OpTemplate& variant = AddVariant(list, "scores", "top_k", [&](v1::OpTemplate& edited) {
-      Op<v1::SelectTopK> op(edited);
-      op->set_top_k(layer.layer().top_k());
-      op->set_ratio(layer.config().index_ratio());
-      op.In("scores").In("positions").Optional("starts", "score_starts").In("valid", valid);
-      op.Out("indices_out", "top_k_out");
+      const auto select = [&](uint32_t count, std::string_view out) {
+        Op<v1::SelectTopK> op(edited);
+        op->set_top_k(count);
+        op->set_ratio(layer.layer().index_ratio());
+        op.In("scores").In("positions").Optional("starts", "score_starts").In("valid", valid);
+        return op.Out("indices_out", out);
+      };
+      if (gives_candidates) {
+        select(blocks, "candidates_out")->set_block(config.candidate_block_size());
+      }
+      Op op = select(layer.layer().top_k(), "top_k_out");
+      if (takes_candidates) {
+        op->set_block(config.candidate_block_size());
+        op.In("candidates").Optional("compact_scores", "compact_scores");
+      }
       return true;
     });
     for (v1::Hole& hole : *variant.mutable_holes()) {
@@ -100,7 +124,8 @@ void AddSelection(LayerBuilder& layer) {
   };
   select_in(*layer.layer().mutable_decode(), layer.Main().pool + ".slots");
   select_in(*layer.layer().mutable_prefill(), "token_valid");
-  layer.AddChunkBytes(sizeof(int32_t) * layer.layer().top_k(), {"tokens"});
+  layer.AddChunkBytes(sizeof(int32_t) * (layer.layer().top_k() + (gives_candidates ? blocks : 0)),
+                      {"tokens"});
 }
 
 }  // namespace attnprep::service

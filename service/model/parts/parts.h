@@ -12,10 +12,12 @@ namespace attnprep::service {
 // The most that a row of indices is rounded up by.
 inline constexpr uint32_t kIndexPadding = 128;
 
+enum class QueryNorm : uint8_t { kRms, kNone };
+
 // The KV of the last sliding_window tokens, in the view "window", and the queries.
-void AddWindow(LayerBuilder& layer);
-// Indices and gathers for attention over the window and any compressed rows: with an indexer those
-// that it selects, and otherwise all.
+void AddWindow(LayerBuilder& layer, QueryNorm norm = QueryNorm::kRms);
+// Indices and gathers for attention over the window and any compressed rows: with index keys those
+// that were selected, and otherwise all.
 void AddWindowReads(LayerBuilder& layer);
 // Makes a window layer one of DSpark's: it also stores rows that have no query, and its decode
 // tokens are blocks that see each other. The config has block_window.
@@ -31,11 +33,15 @@ void AddFullKeys(LayerBuilder& layer);
 
 // A row for each `ratio` tokens, which is 4 or 128, in the view "compressed".
 void AddCompressedKv(LayerBuilder& layer, uint32_t ratio);
+// The same for a ratio of 1 or 2, with the rows' latents as an output.
+void AddCompressedLatent(LayerBuilder& layer, uint32_t ratio);
 
 // These add the view "index", with a key for each index_ratio tokens.
 const PoolView& AddTokenKeys(LayerBuilder& layer);
 const PoolView& AddPooledKeys(LayerBuilder& layer);
 const PoolView& AddCompressedKeys(LayerBuilder& layer);
+// The engine projects these from the latents, so they come with a `prepare` of their own.
+const PoolView& AddLatentKeys(LayerBuilder& layer);
 // The indexer's queries, and the gather of its keys.
 void AddIndexer(LayerBuilder& layer, const PoolView& keys);
 // Lets a layer with an indexer be given its scores in place of their top-k. The reads end with it.

@@ -41,7 +41,7 @@ void MapAllRows(LayerBuilder& layer, const PoolView& rows) {
 
 }  // namespace
 
-void AddWindow(LayerBuilder& layer) {
+void AddWindow(LayerBuilder& layer, QueryNorm norm) {
   // A token counts towards its own window, but a block does not.
   const uint32_t history = layer.config().sliding_window() - !layer.config().block_window();
   const PoolView& window = layer.AddView(
@@ -50,6 +50,7 @@ void AddWindow(LayerBuilder& layer) {
   if (!layer.spec().engine_norms()) layer.AddWeight("kv_norm", {512});
   Op op = InsertWindowRows(layer, *layer.layer().mutable_prepare());
   op->set_padded_heads(layer.spec().padded_heads());
+  op->set_skip_q_norm(norm == QueryNorm::kNone);
   op.In("q").In("kv").Out("q_out", "q_out");
   layer.IfFp8(op, "q_scale_inv");
   layer.AddTokenBytes(kWindowRowBytes * op->padded_heads());
@@ -103,6 +104,7 @@ void AddWindowReads(LayerBuilder& layer) {
   op.In("query_starts", "chunk.query_starts").In("seq_lens", "chunk.seq_lens");
   op.In("gather_lens", "chunk.gather_lens").In("request_rows", "chunk.request_rows");
   op.In("window_offset", "chunk.window_offset").In("valid", "token_valid");
+  op.Optional("bounded", "chunk.bounded");
   op.Out("indices_out", "indices").Out("lengths_out", "lengths");
   layer.AddChunkBytes(sizeof(int32_t) * (layer.layer().top_k() + op->window() + kIndexPadding),
                       {"tokens"});
