@@ -21,7 +21,8 @@ using KvFormats = FormatList<Kv584, Kv656, Kv528, Kv288, Bf16Rows, Fp8Rows>;
 using IndexQueryFormats = FormatList<IndexFp8, IndexMxfp4>;
 using IndexFormats = decltype(IndexQueryFormats{} + FormatList<IndexFp8Packed>{});
 using StateFormats = FormatList<SavedInputs, OnlineState>;
-using AllFormats = decltype(KvFormats{} + IndexFormats{} + StateFormats{});
+using AllFormats =
+    decltype(KvFormats{} + IndexFormats{} + StateFormats{} + FormatList<OpaqueRows>{});
 
 }  // namespace attnprep::kernels
 

@@ -85,9 +85,10 @@ struct Format {  // NOLINT(bugprone-crtp-constructor-accessibility): it has only
   static constexpr bool kScalesApart = false;
   static constexpr ScaleRule kDefaultRule = ScaleRule::kPow2Amax;
 
-  static constexpr bool kViewScale = false;      // One scale serves the view, and lies outside it.
-  static constexpr bool kPagesInRows = false;    // Readers count a page's stride in rows.
-  static constexpr bool kDefaultWidth = true;    // A view without a width gets the first.
+  static constexpr bool kViewScale = false;    // One scale serves the view, and lies outside it.
+  static constexpr bool kPagesInRows = false;  // Readers count a page's stride in rows.
+  static constexpr bool kDefaultWidth = true;  // A view without a width gets the first.
+  static constexpr int kMostMultiple = 1;  // So many times the first width will do too, or fewer.
   static constexpr bool kTakesHadamard = false;  // These two are options of Encoding.
   static constexpr bool kTakesRoundOnce = false;
 

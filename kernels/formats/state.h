@@ -1,4 +1,4 @@
-// Compressors' state.
+// Compressors' state, and the engine's own.
 #ifndef ATTNPREP_KERNELS_FORMATS_STATE_H_
 #define ATTNPREP_KERNELS_FORMATS_STATE_H_
 
@@ -24,6 +24,15 @@ struct OnlineState : Format<OnlineState> {
   struct Element {
     static constexpr int kBits = 3 * 32;
   };
+};
+
+// Bytes that no operation here reads or writes, but to move them.
+struct OpaqueRows : Format<OpaqueRows> {
+  static constexpr PageFormat kId{12};
+  static constexpr std::array kWidths = {16};
+  static constexpr int kMostMultiple = 1 << 24;
+  static constexpr bool kDefaultWidth = false;
+  static constexpr RowSize SizeOfRow(int width) { return {width, 0}; }
 };
 
 }  // namespace attnprep::kernels

@@ -32,7 +32,13 @@ absl::Status CompleteEncoding(v1::View& view) {
   const FormatTraits format = TraitsOf(FormatOf(view));
   const std::string& name = v1::PageFormat_Name(view.format());
   if (view.width() == 0 && format.default_width) view.set_width(format.widths[0]);
-  if (std::ranges::count(format.widths, int64_t{view.width()}) == 0) {
+  if (format.most_multiple > 1) {
+    const int64_t unit = format.widths[0], most = unit * format.most_multiple;
+    if (view.width() == 0 || view.width() % unit != 0 || view.width() > most) {
+      return Invalid("width is %d, but %s takes a multiple of %d up to %d", view.width(), name,
+                     unit, most);
+    }
+  } else if (std::ranges::count(format.widths, int64_t{view.width()}) == 0) {
     return Invalid("width is %d, but %s takes %s", view.width(), name,
                    absl::StrJoin(format.widths, " or "));
   }
@@ -92,6 +98,7 @@ FormatTraits TraitsOf(PageFormat format) {
   FormatTraits traits = {};
   kernels::AllFormats::Visit(format, [&]<typename F>(F) {
     traits = {.widths = F::kWidths,
+              .most_multiple = F::kMostMultiple,
               .default_width = F::kDefaultWidth,
               .size_of_row = F::SizeOfRow,
               .e4m3 = F::IsE4m3(),

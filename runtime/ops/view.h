@@ -27,6 +27,7 @@ absl::StatusOr<v1::View> CompleteView(v1::View view);
 // What a format's type states, for code that has only its id.
 struct FormatTraits {
   std::span<const int> widths;
+  int most_multiple;
   bool default_width;
   kernels::RowSize (*size_of_row)(int width);
   bool e4m3;

@@ -18,6 +18,7 @@
 #include "service/model/budget.h"
 #include "service/model/family.h"
 #include "service/model/layer_builder.h"
+#include "service/model/parts/parts.h"
 #include "service/model/pool_rule.h"
 #include "service/model/spec.h"
 #include "service/model/step_templates.h"
@@ -39,10 +40,11 @@ absl::Status AddLayers(ModelLayout& layout) {
   context.set_name(kContextPoolName);
   context.set_page_tokens(spec.page_tokens() > 0 ? spec.page_tokens() : family.page_tokens[0]);
   for (uint32_t i = spec.first_layer(); i < spec.first_layer() + spec.layer_count(); ++i) {
-    if (layout.model.config().layer_types(static_cast<int>(i)) == v1::LAYER_TYPE_UNSPECIFIED)
-      continue;
+    const bool linear =
+        layout.model.config().layer_types(static_cast<int>(i)) == v1::LAYER_TYPE_UNSPECIFIED;
+    if (linear && spec.recurrent_state_bytes() == 0) continue;
     LayerBuilder layer(layout, i);
-    family.add_layer(layer);
+    linear ? AddRecurrentState(layer) : family.add_layer(layer);
     ABSL_RETURN_IF_ERROR(layer.Finish());
   }
   if (!layout.model.layers().empty()) return absl::OkStatus();

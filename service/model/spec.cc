@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "runtime/ops/view.h"
 #include "service/model/config.h"
 #include "service/model/config_keys.h"
 #include "service/model/family.h"
@@ -100,6 +101,20 @@ absl::Status CompleteTwoWay(v1::ModelConfig& config, v1::ModelSpec& spec) {
   return absl::OkStatus();
 }
 
+absl::Status CheckRecurrentState(const v1::ModelConfig& config, uint32_t bytes) {
+  if (bytes == 0) return absl::OkStatus();
+  if (std::ranges::count(config.layer_types(), v1::LAYER_TYPE_UNSPECIFIED) == 0) {
+    return absl::InvalidArgumentError(
+        "recurrent_state_bytes is set, but the model has no layer with linear attention");
+  }
+  v1::View view;
+  view.set_format(v1::PAGE_FORMAT_OPAQUE);
+  view.set_width(bytes);
+  view.set_page_rows(1);
+  view.set_pages(1);
+  return Prefixed("recurrent_state_bytes: ", runtime::CompleteView(view).status());
+}
+
 // Users add YaRN to go past max_position_embeddings, and often leave that key as it was.
 uint32_t LongestContext(const v1::ModelConfig& config) {
   const v1::RopeSpec& rope = config.has_compress_rope() ? config.compress_rope() : config.rope();
@@ -118,6 +133,7 @@ absl::StatusOr<v1::Model> CompleteSpec(const v1::ModelSpec& given) {
   spec.clear_source();
   spec.DiscardUnknownFields();
   ABSL_RETURN_IF_ERROR(CompleteFormats(config, spec));
+  ABSL_RETURN_IF_ERROR(CheckRecurrentState(config, spec.recurrent_state_bytes()));
 
   absl::Status status;  // Of the first value outside its range.
   const auto complete = [&](std::string_view field, uint32_t value, uint32_t fallback,

@@ -47,6 +47,9 @@ void AddIndexer(LayerBuilder& layer, const PoolView& keys);
 // Lets a layer with an indexer be given its scores in place of their top-k. The reads end with it.
 void AddSelection(LayerBuilder& layer);
 
+// All of a layer with linear attention: the engine's state after a token, in the view "recurrent".
+void AddRecurrentState(LayerBuilder& layer);
+
 }  // namespace attnprep::service
 
 #endif  // ATTNPREP_SERVICE_MODEL_PARTS_PARTS_H_
