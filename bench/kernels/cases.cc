@@ -150,6 +150,28 @@ Workload Compress(const Step& s, int ratio, int width, bool online = false) {
              s.tokens * (input + 28) + out.rows * emitted + (s.tokens <= kMaxDecode ? saved : 0));
 }
 
+Workload CompressLatent(const Step& s, int ratio, v1::PageFormat format, int row_bytes) {
+  const Step::Pool out = s.AddPool(format, kPageRows / ratio, ratio);
+  std::vector<Setting> settings = {{"kv_score", s.in.Activation(kFp32, {s.tokens, 512 * ratio})},
+                                   {"norm_weight", s.in.Normal(kBf16, {512})},
+                                   {"eps", 1e-20},
+                                   {"ratio", ratio},
+                                   {"rope_table", s.in.RopeTable()}};
+  if (ratio == 1) {
+    settings.insert(settings.end(), {{"positions", s.positions},
+                                     {"token_to_request", s.requests},
+                                     {"view", out.view},
+                                     {"slots", out.slots}});
+  } else {
+    settings = WithGroups(s, out, s.AddPool(PAGE_FORMAT_STATE, 2, 1, 1024, 1), settings);
+  }
+  // In a decode step each token of a pair is either saved, or reads the one that was.
+  const int64_t input = int64_t{2048} * ratio,
+                state = ratio > 1 && s.tokens <= kMaxDecode ? input : 0;
+  return One("compress_latent", settings,
+             s.tokens * (input + state + 1024 + 28) + out.rows * (row_bytes + 256));
+}
+
 Workload PoolIndexKeys(const Step& s) {
   return One("pool_index_keys",
              WithGroups(s, s.AddPool(PAGE_FORMAT_INDEX_FP8, kPageRows, 4, 0, 0, true),
@@ -192,6 +214,19 @@ Workload Select(Inputs& in, int64_t tokens, int top_k, int longest, bool crowded
                {"block_table.table", in.Below(1 << 16, {requests, width / kPageRows})},
                {"view", in.AddGeometry(PAGE_FORMAT_KV584, kPageRows, 1 << 16)}})},
       4 * (std::reduce(lengths.begin(), lengths.end(), int64_t{0}) + tokens * 2 * top_k)};
+}
+
+// V4.1's two selections: of 2,048 blocks, or of 512 rows within such blocks.
+Workload SelectCandidates(Inputs& in, int64_t tokens, bool within) {
+  constexpr int kLength = 65536, kBlock = 8, kBlocks = 2048;
+  std::vector<Setting> settings = {
+      {"scores", in.Normal(kFp32, {tokens, kLength})},
+      {"lengths", in.Produced(in.Int32s(std::vector<int32_t>(tokens, kLength)))},
+      {"top_k", within ? 512 : kBlocks},
+      {"block", kBlock}};
+  if (within) settings.emplace_back("candidates", in.Below(kLength / kBlock, {tokens, kBlocks}));
+  return One("select_top_k", settings,
+             4 * tokens * (kBlocks + (within ? kBlocks * kBlock + 512 : kLength)));
 }
 
 Case OfSelect(int top_k, int longest, bool crowded, std::vector<int> tokens = {32}) {
@@ -327,6 +362,10 @@ std::vector<Case> KernelCases() {
       OfStep("compress/4_index", [](S s) { return Compress(s, 4, 128); }),
       OfStep("compress/128", [](S s) { return Compress(s, 128, 512); }),
       OfStep("compress/128_online", [](S s) { return Compress(s, 128, 512, true); }),
+      OfStep("compress_latent/1", [](S s) { return CompressLatent(s, 1, PAGE_FORMAT_KV584, 584); }),
+      OfStep("compress_latent/2", [](S s) { return CompressLatent(s, 2, PAGE_FORMAT_KV584, 584); }),
+      OfStep("compress_latent/2_kv288",
+             [](S s) { return CompressLatent(s, 2, PAGE_FORMAT_KV288, 288); }),
       OfStep("pool_index_keys", PoolIndexKeys),
       OfStep(
           "global_topk/512", [](S s) { return TopK(s, "global_topk", 512, 4); }, true),
@@ -378,6 +417,11 @@ std::vector<Case> KernelCases() {
        [](Inputs& in, int n) {
          return Gather(in, n, "gather_padded", PAGE_FORMAT_KV584, 584 + 1024);
        }},
+      {"gather_padded/kv288",
+       {256, 8192, kContext},
+       [](Inputs& in, int n) {
+         return Gather(in, n, "gather_padded", PAGE_FORMAT_KV288, 288 + 1024);
+       }},
       {"gather_packed/kv656",
        {256, 8192, kContext},
        [](Inputs& in, int n) {
@@ -389,6 +433,12 @@ std::vector<Case> KernelCases() {
          return Gather(in, n, "gather_index_keys", PAGE_FORMAT_INDEX_FP8, 2 * 132);
        }},
       {"move_rows", {1, 32, 256}, MoveRows},
+      {"select_top_k/blocks",
+       {32},
+       [](Inputs& in, int n) { return SelectCandidates(in, n, false); }},
+      {"select_top_k/candidates",
+       {32},
+       [](Inputs& in, int n) { return SelectCandidates(in, n, true); }},
       OfStep("layer/v4_ratio_4",
              [](S s) {
                return All({V4Insert(s, 64, 64), Compress(s, 4, 512), Compress(s, 4, 128),

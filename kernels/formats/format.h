@@ -37,7 +37,7 @@ struct RepeatedUe8m0Scale {
   ATTNPREP_HD static Stored Encode(const Scale& scale) { return scale.Ue8m0() * 0x01010101U; }
   ATTNPREP_HD static float Decode(Stored stored) { return FromUe8m0(stored); }
 };
-// Positive e4m3, for scales that are such numbers already.
+// For scales that are positive e4m3 numbers already.
 struct E4m3Scale {
   using Stored = uint8_t;
   static constexpr bool kOnlyPowersOfTwo = false;
@@ -47,7 +47,10 @@ struct E4m3Scale {
                                  : (Bits(scale.value) >> 20) - kRebias;
   }
   ATTNPREP_HD static float Decode(Stored stored) {
-    return stored < 8 ? static_cast<float>(stored) * 0x1p-9f : FromBits((stored + kRebias) << 20);
+    const uint32_t code = stored & 0x7F;
+    const float x =
+        code < 8 ? static_cast<float>(code) * 0x1p-9f : FromBits((code + kRebias) << 20);
+    return stored & 0x80 ? -x : x;
   }
 };
 struct Fp32Scale {

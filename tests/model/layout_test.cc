@@ -94,8 +94,9 @@ TEST(LayoutTest, LongerContextsGetMoreOfTheBudget) {
 }
 
 TEST(LayoutTest, TheDefaultsCoverEachPresetsLongestContext) {
-  for (const std::string preset : {"deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5",
-                                   "glm-5.2", "glm-5.3-flash", "deepseek-v3", "kimi-k2"}) {
+  for (const std::string preset :
+       {"deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v4.1-flash", "deepseek-v3.2", "glm-5",
+        "glm-5.2", "glm-5.3-flash", "deepseek-v3", "kimi-k2"}) {
     const v1::Model model = Must(LayOut("preset: '" + preset + "' max_sequences: 1")).model;
     EXPECT_GT((model.pools(0).pages() - 1) * model.pools(0).page_tokens(),
               model.config().max_position_embeddings())

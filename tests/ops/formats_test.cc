@@ -17,7 +17,8 @@ class FormatsTest : public DeviceTest {
     const v1::ViewRef view = box.AddView(format, 1, 1, view_fields);
     const int width = std::min(box.Geometry(view).width(), 512u);
     start.resize(width);
-    const auto [kind, field] = format == PAGE_FORMAT_KV584 ? std::pair("qnorm_rope_kv_insert", "kv")
+    const bool window = format == PAGE_FORMAT_KV584 || format == PAGE_FORMAT_KV528;
+    const auto [kind, field] = window ? std::pair("qnorm_rope_kv_insert", "kv")
                                : format == PAGE_FORMAT_KV656 ? std::pair("mla_insert", "latent")
                                                              : std::pair("index_key_insert", "k");
     box.Run(kind, {{field, box.Floats(kBf16, {1, width}, start)},
@@ -70,6 +71,25 @@ TEST_P(FormatsTest, Kv584MatchesTheWorkedExample) {
   EXPECT_EQ(bytes[64], 0x7A);  // 336 is halfway from 320 to 352.
   EXPECT_THAT(std::span(bytes).subspan(448, 2), ElementsAre(0xC0, 0x3F));
   EXPECT_THAT(std::span(bytes).last(8), ElementsAre(119, 127, 105, 105, 105, 105, 105, 0));
+}
+
+TEST_P(FormatsTest, Kv528QuantizesItsRotaryPartToo) {
+  Reals row = {1, -0.5, 0.30078125};
+  row.resize(481);
+  row[480] = 336;
+  const Bytes bytes = Stored(PAGE_FORMAT_KV528, row);
+  EXPECT_THAT(std::span(bytes).first(4), ElementsAre(0x78, 0xF0, 0x6A, 0));
+  EXPECT_EQ(bytes[480], 0x7A);
+  EXPECT_THAT(std::span(bytes).subspan(512, 2), ElementsAre(119, 105));
+  EXPECT_EQ(bytes[527], 127);
+}
+
+TEST_P(FormatsTest, APackedIndexScaleIsItsByteFourTimes) {
+  const Bytes plain = Stored(PAGE_FORMAT_INDEX_FP8, {1, -0.5});
+  const Bytes packed = Stored(PAGE_FORMAT_INDEX_FP8_PACKED, {1, -0.5});
+  EXPECT_THAT(std::span(plain).last(4), ElementsAre(0, 0, 0x80, 0x3B));
+  EXPECT_THAT(std::span(packed).last(4), Each(0x77));
+  EXPECT_TRUE(std::equal(plain.begin(), plain.begin() + 128, packed.begin()));
 }
 
 TEST_P(FormatsTest, Mxfp4MatchesTheWorkedExample) {

@@ -45,9 +45,8 @@ struct Requests {
 };
 
 void GatherKvAs(Sandbox& box, bool padded, v1::PageFormat format) {
-  const int width = format == PAGE_FORMAT_KV584   ? 512
-                    : format == PAGE_FORMAT_KV656 ? 576
-                                                  : box.OneOf({512, 576});
+  const bool plain = format == PAGE_FORMAT_BF16 || format == PAGE_FORMAT_FP8;
+  const int width = plain ? box.OneOf({512, 576}) : format == PAGE_FORMAT_KV656 ? 576 : 512;
   Requests r(box, format, absl::StrCat("width: ", width));
   // The room for a request; most of it stays untouched in a large gather.
   const int each = box.options().large ? 2100 / r.batch : 35, offset = box.Between(0, 5),
@@ -88,13 +87,14 @@ void GatherKvAs(Sandbox& box, bool padded, v1::PageFormat format) {
 }
 
 void GatherKv(Sandbox& box, bool padded) {
-  for (const v1::PageFormat format :
-       {PAGE_FORMAT_KV584, PAGE_FORMAT_KV656, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8})
+  for (const v1::PageFormat format : {PAGE_FORMAT_KV584, PAGE_FORMAT_KV656, PAGE_FORMAT_KV528,
+                                      PAGE_FORMAT_KV288, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8})
     GatherKvAs(box, padded, format);
 }
 
 void GatherIndexKeys(Sandbox& box) {
-  Requests r(box, box.OneOf({PAGE_FORMAT_INDEX_FP8, PAGE_FORMAT_INDEX_MXFP4}));
+  Requests r(box, box.OneOf({PAGE_FORMAT_INDEX_FP8, PAGE_FORMAT_INDEX_FP8_PACKED,
+                             PAGE_FORMAT_INDEX_MXFP4}));
   Ints starts = {0}, slots;
   for (int b = 0; b < r.batch; ++b) {
     starts.push_back(starts[b] + r.lengths[b]);
@@ -132,7 +132,8 @@ void MoveRows(Sandbox& box) {
   for (auto& [view, want] : views) {
     const auto format =
         static_cast<v1::PageFormat>(box.Between(v1::PAGE_FORMAT_KV584, v1::PageFormat_MAX));
-    view = box.AddView(format, 3, slots / 3, format == PAGE_FORMAT_STATE ? "width: 1024" : "");
+    const bool any_width = format == PAGE_FORMAT_STATE || format == PAGE_FORMAT_OPAQUE;
+    view = box.AddView(format, 3, slots / 3, any_width ? "width: 1024" : "");
     Scramble(box, view);
     settings.emplace_back("views", view);
     for (int slot = 0; slot < slots; ++slot) want.push_back(box.Raw(view, slot));

@@ -124,13 +124,15 @@ void Decoded::Add(v1::DataType dtype, uint32_t code, double scale) {
   errors.push_back(std::isfinite(value) ? FormatOf(dtype).Step(value) / 2 * scale : 0);
 }
 
+void Decoded::AddE2m1(int code, double scale) {
+  const double value = ValueOfE2m1(code);
+  values.push_back(value * scale);
+  errors.push_back((std::abs(value) < 2 ? 0.25 : std::abs(value) < 4 ? 0.5 : 1) * scale);
+}
+
 void Decoded::AddMxfp4(const uint8_t* codes, const uint8_t* scales) {
-  for (int i = 0; i < 128; ++i) {
-    const double value = ValueOfE2m1(codes[i / 2] >> i % 2 * 4),
-                 scale = std::ldexp(1.0, scales[i / 32] - 127);
-    values.push_back(value * scale);
-    errors.push_back((std::abs(value) < 2 ? 0.25 : std::abs(value) < 4 ? 0.5 : 1) * scale);
-  }
+  for (int i = 0; i < 128; ++i)
+    AddE2m1(codes[i / 2] >> i % 2 * 4, std::ldexp(1.0, scales[i / 32] - 127));
 }
 
 RowBytes Locate(const v1::View& view, int64_t slot) {
@@ -147,14 +149,20 @@ RowBytes Locate(const v1::View& view, int64_t slot) {
     case v1::PAGE_FORMAT_KV584:
       return split(576, 8);
     case v1::PAGE_FORMAT_INDEX_FP8:
+    case v1::PAGE_FORMAT_INDEX_FP8_PACKED:
       return split(128, 4);
     case v1::PAGE_FORMAT_INDEX_MXFP4:
       return split(64, 4);
     case v1::PAGE_FORMAT_KV656:
       return whole(656);
+    case v1::PAGE_FORMAT_KV528:
+      return whole(528);
+    case v1::PAGE_FORMAT_KV288:
+      return whole(288);
     case v1::PAGE_FORMAT_BF16:
       return whole(2 * view.width());
     case v1::PAGE_FORMAT_FP8:
+    case v1::PAGE_FORMAT_OPAQUE:
       return whole(view.width());
     case v1::PAGE_FORMAT_STATE:
       return whole(4 * view.width());
@@ -183,6 +191,18 @@ Decoded DecodeRow(const v1::View& view, std::span<const uint8_t> slab, int64_t s
       break;
     case v1::PAGE_FORMAT_INDEX_FP8:
       for (int i = 0; i < 128; ++i) row.Add(kE4m3, values[i], ValueOf(kF32, Word(scales, 4)));
+      break;
+    case v1::PAGE_FORMAT_INDEX_FP8_PACKED:
+      for (int i = 0; i < 128; ++i)
+        row.Add(kE4m3, values[i], std::ldexp(1.0, scales[i / 32] - 127));
+      break;
+    case v1::PAGE_FORMAT_KV528:
+      for (int i = 0; i < 512; ++i)
+        row.Add(kE4m3, values[i], std::ldexp(1.0, values[512 + i / 32] - 127));
+      break;
+    case v1::PAGE_FORMAT_KV288:
+      for (int i = 0; i < 512; ++i)
+        row.AddE2m1(values[i / 2] >> i % 2 * 4, ValueOf(kE4m3, values[256 + i / 16]));
       break;
     case v1::PAGE_FORMAT_INDEX_MXFP4:
       row.AddMxfp4(values, scales);

@@ -33,6 +33,7 @@ struct Decoded {
   Reals errors;
 
   void Add(v1::DataType dtype, uint32_t code, double scale = 1);
+  void AddE2m1(int code, double scale);
   void AddMxfp4(const uint8_t* values, const uint8_t* scales);
 };
 

@@ -1,4 +1,6 @@
 // Queries and inserts, on random shapes against their formulas.
+#include <cmath>
+
 #include "tests/ops/sandbox.h"
 
 namespace attnprep::tests {
@@ -55,10 +57,11 @@ Reals Heads(int64_t tokens, int heads, int padded, int width,
   return all;
 }
 
-void V4Insert(Sandbox& box) {
+void WindowInsert(Sandbox& box, bool skip_q_norm) {
   const Batch b(box, 70);
   const v1::DataType wanted = box.UsualOr({kBf16, kBf16, kFp16});
-  const v1::PageFormat format = box.UsualOr({PAGE_FORMAT_KV584, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
+  const v1::PageFormat format =
+      box.UsualOr({PAGE_FORMAT_KV584, PAGE_FORMAT_KV528, PAGE_FORMAT_BF16, PAGE_FORMAT_FP8});
   const v1::DataType dtype = format == PAGE_FORMAT_BF16 ? kBf16 : wanted;
   const bool fp8 = format == PAGE_FORMAT_FP8;
   const int heads = box.Between(1, 9),
@@ -74,7 +77,7 @@ void V4Insert(Sandbox& box) {
   Settings settings = {{"q", q_in},        {"kv", box.Floats(dtype, {b.tokens, 512}, kv)},
                        {"slots", b.slots}, {"eps", kRowEps},
                        {"view", view},     {"padded_heads", padded},
-                       {"q_out", out}};
+                       {"q_out", out},     {"skip_q_norm", int{skip_q_norm}}};
   b.AddRope(settings);
   if (!weight.empty())
     settings.emplace_back("kv_norm_weight", box.Floats(box.OneOf({kBf16, kFp32}), {512}, weight));
@@ -83,7 +86,8 @@ void V4Insert(Sandbox& box) {
   if (box.options().wild) return;
 
   ExpectNear(box.Decode(out), Heads(b.tokens, heads, padded, 512, [&](int64_t t, int64_t row) {
-               return Times(Rope(RmsNorm(Slice(q, row, 512), kRowEps), b.AnglesOf(t), 448),
+               const Reals x = Slice(q, row, 512);
+               return Times(Rope(skip_q_norm ? x : RmsNorm(x, kRowEps), b.AnglesOf(t), 448),
                             fp8 ? 3 : 1);
              }));
   const auto row = [&](int64_t t) {
@@ -91,7 +95,9 @@ void V4Insert(Sandbox& box) {
     return Times(Rope(weight.empty() ? x : RmsNorm(x, kRowEps, weight), b.AnglesOf(t), 448),
                  fp8 ? 4 : 1);
   };
-  b.ExpectRows(box, view, row, weight.empty() ? 1e-5 : 16 * kBf16Step);
+  // Groups are quantized from bf16, which unrotated bf16 inputs are already.
+  const double slack = format == PAGE_FORMAT_KV528 || dtype == kFp16 ? kBf16Step : 1e-5;
+  b.ExpectRows(box, view, row, weight.empty() ? slack : 16 * kBf16Step);
 }
 
 void MlaInsert(Sandbox& box, bool normalizes) {
@@ -233,10 +239,43 @@ void IndexKeyInsert(Sandbox& box, bool normalizes) {
   b.ExpectRows(box, indexer.view, row, 6 * kBf16Step);
 }
 
+void LatentKeyInsert(Sandbox& box) {
+  const Batch b(box, 1030);
+  const int ratio = box.Between(1, 2);
+  const v1::ViewRef view = box.AddView(
+      box.UsualOr({PAGE_FORMAT_INDEX_FP8, PAGE_FORMAT_INDEX_FP8_PACKED, PAGE_FORMAT_INDEX_MXFP4}),
+      b.page_rows, b.pages);
+  Reals k = box.Normals(b.tokens * 128);
+  for (double& x : k) x = std::abs(x);  // A LayerNorm would take this mean off.
+  const Reals weight = box.Normals(128);
+  Settings settings = {{"k", box.Floats(kBf16, {b.tokens, 128}, k)},
+                       {"slots", b.slots},
+                       {"view", view},
+                       {"rms_norm", 1},
+                       {"norm_weight", box.Floats(kFp32, {128}, weight)},
+                       {"eps", kRowEps},
+                       {"rotation", "ROTATION_LAST_ADJACENT"},
+                       {"ratio", ratio}};
+  b.AddRope(settings);
+  box.Run("index_key_insert", settings);
+  if (box.options().wild) return;
+
+  const auto row = [&](int64_t t) {
+    return Rope(RmsNorm(Slice(k, t, 128), kRowEps, weight),
+                Slice(b.angles, b.position[t] / ratio * ratio, 64), 64);
+  };
+  b.ExpectRows(box, view, row, 6 * kBf16Step);
+}
+
 using RowsTest = DeviceTest;
 ON_BOTH_DEVICES(RowsTest);
 
-TEST_P(RowsTest, V4QueryAndInsert) { RunScenario(V4Insert, kRounding, 12); }
+TEST_P(RowsTest, V4QueryAndInsert) {
+  RunScenario([](Sandbox& box) { WindowInsert(box, false); }, kRounding, 12);
+}
+TEST_P(RowsTest, V41QueryAndInsert) {
+  RunScenario([](Sandbox& box) { WindowInsert(box, true); }, kRounding);
+}
 TEST_P(RowsTest, MlaInsert) {
   RunScenario([](Sandbox& box) { MlaInsert(box, false); }, kExact, 12);
 }
@@ -308,6 +347,7 @@ TEST_P(RowsTest, AnIndexQueryHasTheSameBytesInABatchOfAnySize) {
 TEST_P(RowsTest, IndexKeyInsert) {
   RunScenario([](Sandbox& box) { IndexKeyInsert(box, false); }, kExact, 16);
 }
+TEST_P(RowsTest, V41IndexKeyInsert) { RunScenario(LatentKeyInsert, kRounding); }
 TEST_P(RowsTest, IndexKeyInsertWithNorm) {
   RunScenario([](Sandbox& box) { IndexKeyInsert(box, true); }, kRounding);
 }

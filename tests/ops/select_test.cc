@@ -54,6 +54,71 @@ TEST_P(SelectTest, AWorkedExample) {
   EXPECT_EQ(box.faults(), (Faults{{"non_finite", 1}}));
 }
 
+// The numbers of the best blocks of a row, whose last block is the best of all.
+Ints BestBlocks(const double* scores, int64_t size, int block, int count) {
+  Reals best((size + block - 1) / block, -INFINITY);
+  for (int64_t i = 0; i < size; ++i) best[i / block] = std::max(best[i / block], scores[i]);
+  if (size > 0) best.back() = INFINITY;
+  return BestOf(Ranking(best.data(), std::ssize(best)), count);
+}
+
+// One layer's scores choose blocks, and another's choose within them, whole or compact.
+void SelectWithinCandidates(Sandbox& box) {
+  const bool large = box.options().large;
+  const int block = box.UsualOr({8, 3}), count = large ? 2048 : box.Between(2, 9);
+  const int top_k = large ? 512 : box.Between(1, count * block), tokens = box.Between(2, 5);
+  const int64_t width = large ? 100'000 : 200, entries = count * block;
+  Ints lengths = box.Draw(tokens, 0, width);
+  lengths[0] = top_k + box.Between(-1, 1);
+  const Reals first = box.Normals(tokens * width), second = box.Normals(tokens * width);
+  Ints candidates, want;
+  Reals compact(tokens * entries, NAN);
+  for (int t = 0; t < tokens; ++t) {
+    const Ints blocks = BestBlocks(&first[t * width], lengths[t], block, count);
+    candidates.insert(candidates.end(), blocks.begin(), blocks.end());
+    Ints rows;
+    for (const int64_t b : blocks) {
+      for (int64_t i = b * block; b >= 0 && i < std::min((b + 1) * block, lengths[t]); ++i) {
+        compact[t * entries + rows.size()] = second[t * width + i];
+        rows.push_back(i);
+      }
+    }
+    for (const int64_t j : BestOf(Ranking(&compact[t * entries], std::ssize(rows)), top_k))
+      want.push_back(j < 0 ? -1 : rows[j]);
+  }
+
+  const v1::DataType dtype = box.OneOf({kFp32, kBf16});
+  const auto select = [&](int64_t columns, const Reals& scores, Settings settings) {
+    settings.insert(settings.end(), {{"scores", box.Floats(dtype, {tokens, columns}, scores)},
+                                     {"lengths", box.Integers(kInt32, lengths)},
+                                     {"block", block}});
+    return box.Integers(box.Run("select_top_k", settings).at("indices_out"));
+  };
+  const v1::Tensor given = box.Integers(kInt32, candidates, {tokens, count});
+  const Ints blocks = select(width, first, {{"top_k", count}});
+  const Ints of_all = select(width, second, {{"top_k", top_k}, {"candidates", given}});
+  const Ints of_compact =
+      select(entries, compact, {{"top_k", top_k}, {"candidates", given}, {"compact_scores", 1}});
+  if (box.options().wild) return;
+  EXPECT_EQ(blocks, candidates);
+  EXPECT_EQ(of_all, want);
+  EXPECT_EQ(of_compact, want);
+}
+
+TEST_P(SelectTest, WithinCandidateBlocks) { RunScenario(SelectWithinCandidates, kExact, 16); }
+
+TEST_P(SelectTest, ACandidatePastTheRowIsCountedAndGivesNothing) {
+  Sandbox box(GetParam());
+  const Outputs out =
+      box.Run("select_top_k", {{"scores", box.Floats(kFp32, {1, 8}, Reals(8, 1))},
+                               {"lengths", box.Integers(kInt32, {5})},
+                               {"top_k", 4},
+                               {"block", 2},
+                               {"candidates", box.Integers(kInt32, {0, 3, 2}, {1, 3})}});
+  EXPECT_THAT(box.Integers(out.at("indices_out")), ElementsAre(0, 1, 4, -1));
+  EXPECT_EQ(box.faults(), (Faults{{"index", 1}}));
+}
+
 // A score from its index and a standard normal value.
 using Pattern = double (*)(int64_t, double);
 constexpr std::pair<const char*, Pattern> kPatterns[] = {
