@@ -5,7 +5,10 @@ load(":cc.bzl", "one_unit")
 load(":objects.bzl", "BUILT_ONCE", "built_once_library", "exec_path")
 
 _HOPPER = "-gencode=arch=compute_90,code=sm_90"
-_BLACKWELL = "-gencode=arch=compute_100,code=[sm_100,compute_100]"
+_BLACKWELL = [
+    "-gencode=arch=compute_100,code=[sm_100,compute_100]",
+    "-gencode=arch=compute_120,code=sm_120",
+]
 
 def _cuda_objects_impl(ctx):
     cc = cc_common.merge_cc_infos(cc_infos = [d[CcInfo] for d in ctx.attr.deps]).compilation_context
@@ -19,7 +22,7 @@ def _cuda_objects_impl(ctx):
         # Results must not depend on which products the compiler chooses to fuse.
         args.add("--fmad=false")
         if "hopper_only" not in ctx.var:
-            args.add(_BLACKWELL)
+            args.add_all(_BLACKWELL)
         args.add_all(["-c", src, "-o", obj])
 
         # The sandbox holds only these inputs, so an undeclared header fails the build.
