@@ -21,6 +21,7 @@
 #include "kernels/ops/index_map/op.h"
 #include "kernels/ops/index_query/op.h"
 #include "kernels/ops/mask_empty_rows/op.h"
+#include "kernels/ops/merge_top_k/op.h"
 #include "kernels/ops/mla_insert/op.h"
 #include "kernels/ops/move_rows/op.h"
 #include "kernels/ops/pack_pages/op.h"
@@ -30,16 +31,18 @@
 #include "kernels/ops/rms_norm/op.h"
 #include "kernels/ops/rotate_query/op.h"
 #include "kernels/ops/select_top_k/op.h"
+#include "kernels/ops/share_top_k/op.h"
 #include "kernels/ops/unrotate_output/op.h"
 
 namespace attnprep::kernels {
 
 // Never empty of work: an operation on an empty batch makes no Op.
-using Op = std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
-                        IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap,
-                        CompressedSlots, MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows,
-                        BuildRopeTable, DropPadding, CheckChunk, BeginStep, EndStep, PackPages,
-                        SelectTopK, UnrotateOutput, BlockWindow, ConcatKeys, CompressLatent>;
+using Op =
+    std::variant<QNormRopeKvInsert, RmsNorm, MlaInsert, RotateQuery, PackQuery, IndexQuery,
+                 IndexKeyInsert, ClearIndices, Compress, PoolIndexKeys, IndexMap, CompressedSlots,
+                 MaskEmptyRows, GatherKv, GatherIndexKeys, MoveRows, BuildRopeTable, DropPadding,
+                 CheckChunk, BeginStep, EndStep, PackPages, SelectTopK, UnrotateOutput, BlockWindow,
+                 ConcatKeys, CompressLatent, ShareTopK, MergeTopK>;
 
 struct OpList {
   // Groups run in order. The operations of one group may run in any order, or at once.

@@ -18,6 +18,7 @@ namespace attnprep::runtime {
 
 inline constexpr int32_t kMaxTokens = 1 << 22;
 inline constexpr int32_t kMaxHeads = 1 << 10;
+inline constexpr int32_t kMaxRanks = 1 << 10;
 inline constexpr int32_t kMaxColumns = 1 << 24;
 inline constexpr int32_t kMaxRows = 1 << 30;
 

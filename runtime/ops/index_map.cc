@@ -44,7 +44,7 @@ void TopKOut(Checker& c, const Op& op, const Bound& indices, Size& tokens, Index
 }
 
 void ContextParallelIn(Checker& c, const v1::ContextParallel& parallel, IndexMap& p) {
-  p.ranks = Divisor(c.InRange("context_parallel.size", parallel.size(), 1, 1 << 10));
+  p.ranks = Divisor(c.InRange("context_parallel.size", parallel.size(), 1, kMaxRanks));
   p.rank = c.InRange("context_parallel.rank", parallel.rank(), 0, p.ranks.value() - 1);
   const uint32_t interleave = std::max(parallel.interleave(), 1u);
   if (c.Require(p.table.page_rows.value() % interleave == 0, "context_parallel.interleave",

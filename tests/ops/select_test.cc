@@ -1,6 +1,7 @@
 // Top-k selection against a plain sort, and the index maps that share its launch.
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 
 #include "kernels/ops/all.h"
@@ -116,6 +117,73 @@ TEST_P(SelectTest, ACandidatePastTheRowIsCountedAndGivesNothing) {
                                {"block", 2},
                                {"candidates", box.Integers(kInt32, {0, 3, 2}, {1, 3})}});
   EXPECT_THAT(box.Integers(out.at("indices_out")), ElementsAre(0, 1, 4, -1));
+  EXPECT_EQ(box.faults(), (Faults{{"index", 1}}));
+}
+
+// Each rank selects among its own rows, and then among all ranks' selections.
+void SelectInTwoRounds(Sandbox& box) {
+  const bool large = box.options().large;
+  const int ranks = box.OneOf({2, 3, 8}), interleave = box.OneOf({1, 4}), tokens = 4;
+  const int top_k = large ? 2048 : box.Between(1, 20);
+  const int64_t width = large ? 40'000 : 150;
+  Ints lengths = box.Draw(tokens, 0, width);
+  lengths[0] = top_k + box.Between(-1, 1);
+  Reals all = box.Normals(tokens * width);
+  for (double& score : all) score = std::round(score);  // Most are tied, across the ranks too.
+
+  Reals shared_scores;
+  Ints shared_indices;
+  for (int rank = 0; rank < ranks; ++rank) {
+    Reals own(tokens * width, NAN);
+    Ints own_lengths(tokens);
+    for (int t = 0; t < tokens; ++t) {
+      for (int64_t i = 0; i < lengths[t]; ++i) {
+        if (i / interleave % ranks == rank) own[t * width + own_lengths[t]++] = all[t * width + i];
+      }
+    }
+    const v1::Tensor scores = box.Floats(box.OneOf({kFp32, kBf16}), {tokens, width}, own);
+    const v1::Tensor selected =
+        box.Run("select_top_k", {{"scores", scores},
+                                 {"lengths", box.Integers(kInt32, own_lengths)},
+                                 {"top_k", top_k}})
+            .at("indices_out");
+    const Outputs out = box.Run("share_top_k", {{"scores", scores},
+                                                {"indices", selected},
+                                                {"context_parallel.size", ranks},
+                                                {"context_parallel.rank", rank},
+                                                {"context_parallel.interleave", interleave}});
+    shared_scores = Joined(std::move(shared_scores), box.Decode(out.at("scores_out")).values);
+    std::ranges::copy(box.Integers(out.at("indices_out")), std::back_inserter(shared_indices));
+  }
+  if (box.options().wild) return;  // Lists out of order race.
+
+  const v1::Tensor got = box.Poisoned(kInt32, {tokens, top_k});
+  box.Run({MakeOp("merge_top_k",
+                  {{"scores", box.Floats(kFp32, {ranks, tokens, top_k}, shared_scores)},
+                   {"indices", box.Integers(kInt32, shared_indices, {ranks, tokens, top_k})}}),
+           MakeOp("select_top_k", {{"scores", Earlier(0, "scores_out")},
+                                   {"candidates", Earlier(0)},
+                                   {"compact_scores", 1},
+                                   {"lengths", box.Integers(kInt32, lengths)},
+                                   {"top_k", top_k},
+                                   {"indices_out", got}})});
+  Ints want;
+  for (int t = 0; t < tokens; ++t)
+    std::ranges::copy(BestOf(Ranking(&all[t * width], lengths[t]), top_k),
+                      std::back_inserter(want));
+  EXPECT_EQ(box.Integers(got), want);
+}
+
+TEST_P(SelectTest, TwoRoundsOverRanksGiveWhatOneDoes) {
+  RunScenario(SelectInTwoRounds, kExact, 16);
+}
+
+TEST_P(SelectTest, AnEntryOutOfOrderIsCountedAndNotMerged) {
+  Sandbox box(GetParam());
+  const Outputs out =
+      box.Run("merge_top_k", {{"scores", box.Floats(kFp32, {2, 1, 2}, {1, 2, 3, 4})},
+                              {"indices", box.Integers(kInt32, {4, 4, 1, -1}, {2, 1, 2})}});
+  EXPECT_THAT(box.Integers(out.at("indices_out")), ElementsAre(1, 4, -1, -1));
   EXPECT_EQ(box.faults(), (Faults{{"index", 1}}));
 }
 
