@@ -42,7 +42,7 @@ absl::Status CheckBatch(const Batch& batch, uint32_t window) {
 }
 
 // A misspelt output or scale would otherwise be ignored.
-absl::Status CheckNames(std::initializer_list<const v1::OpTemplate*> lists, const Values& given) {
+absl::Status CheckNames(absl::Span<const v1::OpTemplate* const> lists, const Values& given) {
   std::set<std::string_view> names;
   for (const v1::OpTemplate* list : lists) {
     for (const v1::Hole& hole : list->holes()) names.insert(hole.name());
@@ -53,6 +53,25 @@ absl::Status CheckNames(std::initializer_list<const v1::OpTemplate*> lists, cons
         absl::StrCat("\"", name, "\" is none of this list's names: ", absl::StrJoin(names, ", ")));
   }
   return absl::OkStatus();
+}
+
+// Makes one list of a layer's templates, each in the variant that the call selects.
+absl::StatusOr<OpList> FillTemplates(const v1::Cache& cache, uint32_t layer,
+                                     std::vector<const v1::OpTemplate*> templates,
+                                     const Values& shared, const Values& given) {
+  for (const v1::OpTemplate*& ops : templates) {
+    const auto variant = std::ranges::find_if(
+        ops->variants(), [&](const v1::OpTemplate& it) { return given.contains(it.selector()); });
+    if (variant != ops->variants().end()) ops = &*variant;
+  }
+  OpList list;
+  std::erase_if(templates, [](const v1::OpTemplate* ops) { return ops->ops().empty(); });
+  if (templates.empty()) return list;
+  absl::Status status = CheckNames(templates, given);
+  for (const v1::OpTemplate* ops : templates)
+    status.Update(list.Add(*ops, cache, {&given, &shared}));
+  if (status.ok()) return list;
+  return absl::Status(status.code(), absl::StrCat("layer ", layer, ": ", status.message()));
 }
 
 // The batch's values, with the vectors that have an element for each token cut to a range.
@@ -211,21 +230,28 @@ absl::StatusOr<OpList> Layers::Fill(uint32_t layer,
                                     const v1::OpTemplate& (v1::Layer::*part)() const,
                                     const Values& shared, const Values& given) const {
   ABSL_ASSIGN_OR_RETURN(const v1::Layer* found, Find(layer));
-  const v1::OpTemplate& usual = (found->*part)();
-  const auto variant = std::ranges::find_if(
-      usual.variants(), [&](const v1::OpTemplate& it) { return given.contains(it.selector()); });
-  const v1::OpTemplate& ops = variant != usual.variants().end() ? *variant : usual;
-  OpList list;
-  if (ops.ops().empty()) return list;
-  absl::Status status = CheckNames({&ops}, given);
-  if (status.ok()) status = list.Add(ops, cache_, {&given, &shared});
-  if (status.ok()) return list;
-  return absl::Status(status.code(), absl::StrCat("layer ", layer, ": ", status.message()));
+  return FillTemplates(cache_, layer, {&(found->*part)()}, shared, given);
 }
 
 absl::StatusOr<OpList> Layers::Prepare(uint32_t layer, const Batch& batch,
                                        const Values& given) const {
   return Fill(layer, &v1::Layer::prepare, batch.values, given);
+}
+
+absl::StatusOr<OpList> Layers::PreparePieces(uint32_t layer, const Batch& batch,
+                                             const Pieces& pieces, const Values& given) const {
+  ABSL_ASSIGN_OR_RETURN(const v1::Layer* found, Find(layer));
+  std::vector<const v1::OpTemplate*> templates;
+  for (const std::string& name : pieces.names) {
+    const auto piece = found->pieces().find(name);
+    if (piece == found->pieces().end() || std::ranges::count(templates, &piece->second) > 0) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "\"", name, "\" is given twice, or is none of the pieces rows, query and index_query"));
+    }
+    templates.push_back(&piece->second);
+  }
+  return FillTemplates(cache_, layer, std::move(templates),
+                       Cut(batch, pieces.first_token, pieces.tokens), given);
 }
 
 absl::StatusOr<OpList> Layers::Decode(uint32_t layer, const Batch& batch,

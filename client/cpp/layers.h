@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -42,6 +43,12 @@ struct Chunk {
   Values values;
 };
 
+struct Pieces {
+  std::vector<std::string> names;  // Of "rows", "query" and "index_query".
+  uint32_t first_token = 0;
+  uint32_t tokens = UINT32_MAX;  // At most.
+};
+
 // It makes no calls: ModelRunner runs its lists, and a plan takes them as stages. `given` holds the
 // layer's tensors, and any outputs that are not to be leased. Thread-safe.
 class Layers {
@@ -61,6 +68,9 @@ class Layers {
   absl::StatusOr<OpList> Begin(const Batch& batch, const Values& given = {}) const;
   // All tokens, before top-k selection.
   absl::StatusOr<OpList> Prepare(uint32_t layer, const Batch& batch, const Values& given) const;
+  // Only some of that, for a range of the batch's tokens.
+  absl::StatusOr<OpList> PreparePieces(uint32_t layer, const Batch& batch, const Pieces& pieces,
+                                       const Values& given) const;
   // The decode tokens, after it or with it. Empty for a layer that selects nothing, unless it is
   // one of DSpark's.
   absl::StatusOr<OpList> Decode(uint32_t layer, const Batch& batch, const Values& given) const;

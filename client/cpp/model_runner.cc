@@ -98,6 +98,13 @@ absl::StatusOr<Outputs> ModelRunner::Prepare(uint32_t layer, const Values& given
   return Run(std::move(list));
 }
 
+absl::StatusOr<Outputs> ModelRunner::PreparePieces(uint32_t layer, const Pieces& pieces,
+                                                   const Values& given) {
+  ABSL_ASSIGN_OR_RETURN(OpList list, layers_.PreparePieces(layer, batch_, pieces, given));
+  ABSL_RETURN_IF_ERROR(CheckWeights(layer));
+  return Run(std::move(list));
+}
+
 absl::StatusOr<Outputs> ModelRunner::Decode(uint32_t layer, const Values& given) {
   return Run(layers_.Decode(layer, batch_, given));
 }

@@ -50,6 +50,7 @@ class ModelRunner {
   // These do what those of Layers say, for the batch of the last Begin. Its outputs last until End.
   absl::StatusOr<const Outputs*> Begin(Batch batch, const Values& given = {});
   absl::StatusOr<Outputs> Prepare(uint32_t layer, const Values& given);
+  absl::StatusOr<Outputs> PreparePieces(uint32_t layer, const Pieces& pieces, const Values& given);
   absl::StatusOr<Outputs> Decode(uint32_t layer, const Values& given);
   // By default a chunk takes up to a quarter of the workspace.
   absl::StatusOr<std::vector<Chunk>> Chunks(uint32_t layer, uint64_t bytes = 0) const;

@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "runtime/ops/view.h"
+#include "service/model/pieces.h"
 
 namespace attnprep::service {
 
@@ -106,6 +107,7 @@ void LayerBuilder::CheckChunk(v1::OpTemplate& list) {
 
 absl::Status LayerBuilder::Finish() {
   ABSL_RETURN_IF_ERROR(status_);
+  AddPieces(layer_);
   // Stored exports have a layer's rows before its state.
   std::ranges::stable_partition(
       views_, [&](const PoolView& added) { return !PoolNamed(added.pool).state(); });

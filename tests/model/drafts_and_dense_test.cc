@@ -1,4 +1,4 @@
-// The layer calls that only DSpark's and dense MLA's layers have.
+// The layer calls that only some layers or engines need.
 #include <cstring>
 #include <string>
 #include <vector>
@@ -59,6 +59,51 @@ TEST_P(SpecialLayersTest, ADraftBlockSeesOneRowBeforeTheCausalWindow) {
   for (int t = 0; t < 5; ++t) {
     EXPECT_EQ(std::vector(rows.begin() + t * 192, rows.begin() + (t + 1) * 192), want) << t;
   }
+  ExpectNoFaults();
+}
+
+TEST_P(SpecialLayersTest, RowsAndARangeOfQueriesComeApart) {
+  v1::ModelSpec spec = ToySpec();
+  spec.set_layer_count(1);
+  ToyEngine engine(client(), "pieces", spec);
+  ModelRunner& runner = engine.runner();
+  const int64_t heads = runner.layers().model().heads();
+  const uint64_t sequence = Must(engine.sequences().Create("a")).id();
+  const v1::Step step = Must(engine.sequences().Append({{sequence, 3}}));
+  Must(runner.Begin(runner.layers().BatchOf(step)));
+  v1::Tensor q = Ramp({3, heads, 512});
+  const std::string all = Bytes(Must(runner.PreparePieces(0, {{"query"}}, {{"q", q}})), "q_out");
+  q.set_shape(0, 1);
+  q.set_offset(2 * heads * 1024);
+  const Outputs last = Must(runner.PreparePieces(0, {{"query", "index_query"}, 2, 1}, {{"q", q}}));
+  EXPECT_TRUE(Bytes(last, "q_out") == all.substr(all.size() / 3 * 2));
+  EXPECT_FAILS(runner.PreparePieces(0, {{"queries"}}, {}), kInvalidArgument, "none of the pieces");
+  EXPECT_EQ(Must(runner.PreparePieces(0, {{"rows"}}, {{"kv", Ramp({3, 512})}})).Find("q_out"),
+            nullptr);
+  ASSERT_OK(runner.End());
+  EXPECT_EQ(Must(engine.sequences().Commit(step.step())).lengths(0), 3);
+  ExpectNoFaults();
+}
+
+TEST_P(SpecialLayersTest, ABoundedReplaysWindowsBeginAtItsStart) {
+  v1::ModelSpec spec = ToySpec();
+  spec.set_layer_count(1);
+  ToyEngine engine(client(), "replay", spec);
+  ModelRunner& runner = engine.runner();
+  const uint64_t sequence = Must(engine.sequences().Create("a")).id();
+  const v1::Step context = Must(engine.sequences().Append({{sequence, 50}}));
+  Must(runner.Begin(runner.layers().BatchOf(context)));
+  Must(runner.PreparePieces(0, {{"rows"}}, {{"kv", Ramp({50, 512})}}));
+  ASSERT_OK(runner.End());
+  Must(engine.sequences().Commit(context.step()));
+
+  Batch batch = runner.layers().BatchOf(Must(engine.sequences().Append({{sequence, 3}})));
+  batch.replay_starts = {48};
+  EXPECT_FAILS(runner.Begin(batch), kInvalidArgument, "must be prefill");
+  batch.decode_requests = 0;
+  Must(runner.Begin(batch));
+  EXPECT_EQ(Numbers(Must(runner.Prefill(0, Must(runner.Chunks(0)).at(0))), "lengths"),
+            (std::vector{3, 4, 5}));
   ExpectNoFaults();
 }
 

@@ -1,4 +1,4 @@
-"""Layer calls that select, that leave the query where it is, and that follow attention."""
+"""Layer calls that select, leave the query where it is, come in pieces, or follow attention."""
 
 from typing import Any
 
@@ -83,6 +83,54 @@ def test_a_query_is_rotated_into_the_engines_buffer(client: attnprep.Client, way
     assert "q_out" not in out and query[..., :512].equal(before[..., :512])
     assert_bf16(query[..., 512:], rotated(inputs["q_rope"], [5, 6, 7]))
     assert engine.layers.pages(0, "kv")[0, 2].any()
+
+
+def inputs_of(engine: Engine, template: Any, tokens: int) -> dict[str, torch.Tensor]:
+    names = sorted({hole.name for hole in template.holes} & set(SHAPES))
+    kinds = {name: torch.float32 if "score" in name else torch.bfloat16 for name in names}
+    return {name: randn(engine.client, tokens, *SHAPES[name], dtype=kinds[name]) for name in names}
+
+
+@ways
+@families
+def test_all_rows_and_some_queries_are_those_of_a_whole_prepare(
+    client: attnprep.Client, way: str, config: Any
+) -> None:
+    engine, layer = indexed(client, way, config)
+    layers, batch = engine.layers, batch_at(engine, [0], [8], 0)
+    batch = batch.including(engine.run(layers.begin(batch)) if layers.model.step.ops else {})
+    inputs, roles = inputs_of(engine, layers[layer].prepare, 8), layers[layer].views
+
+    def run(pieces: list[str], tokens: slice | None = None) -> dict[str, torch.Tensor]:
+        names = {hole.name for piece in pieces for hole in layers[layer].pieces[piece].holes}
+        given = {name: x[tokens or slice(None)] for name, x in inputs.items() if name in names}
+        return engine.run(layers.prepare_pieces(layer, batch, pieces, tokens, **given))
+
+    def take_rows() -> list[torch.Tensor]:
+        pages = [layers.pages(layer, view.role) for view in roles if "state" not in view.role]
+        copies = [it.clone() for it in pages]
+        for it in pages:
+            it.zero_()
+        return copies
+
+    whole, rows = engine.run(layers.prepare(layer, batch, **inputs)), take_rows()
+    some = run(["query", "index_query"], slice(3, 7))
+    assert some.keys() == whole.keys() and not any(it.any() for it in take_rows())
+    assert all(some[name].float().equal(whole[name][3:7].float()) for name in whole)
+    for pieces, outputs in [(["rows"], set()), (["rows", "query"], {"q_out"})]:
+        assert run(pieces).keys() == outputs
+        assert all(a.any() and a.equal(b) for a, b in zip(take_rows(), rows, strict=True))
+
+
+def test_a_piece_has_its_variants_and_a_misspelt_one_is_refused(client: attnprep.Client) -> None:
+    engine = Engine(client, "call", GLM)
+    batch, rope = batch_at(engine, [5], [3], 0), randn(client, 2, 2, 64)
+    given = {"q_rope": rope, "q_rope_out": randn(client, 2, 2, 64)}
+    out = engine.run(engine.layers.prepare_pieces(0, batch, ["query"], slice(1, 3), **given))
+    assert_bf16(out["q_rope_out"], rotated(rope, [6, 7]))
+    for pieces in (["queries"], ["rows", "rows"], "rows"):
+        with pytest.raises(attnprep.InvalidArgumentError, match="index_query, query, rows"):
+            engine.layers.prepare_pieces(0, batch, pieces)
 
 
 @ways

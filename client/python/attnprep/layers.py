@@ -205,6 +205,23 @@ class Layers:
         """All tokens, before top-k selection: stores them, and makes the queries."""
         return self._fill(layer, "prepare", batch._all, given)
 
+    def prepare_pieces(
+        self,
+        layer: int,
+        batch: Batch,
+        pieces: Sequence[str],
+        tokens: slice | None = None,
+        /,
+        **given: Any,
+    ) -> OpList:
+        """Only some of "rows", "query" and "index_query", for a range of the batch's tokens."""
+        if len(set(pieces) & set(self[layer].pieces)) != len(pieces):
+            raise errors.InvalidArgumentError(
+                f"{pieces!r} is not a list of some of {', '.join(sorted(self[layer].pieces))}"
+            )
+        scope = batch._all if tokens is None else Scope(batch._cut(tokens))
+        return self._fill(layer, "prepare", scope, given, pieces)
+
     def decode(self, layer: int, batch: Batch, /, **given: Any) -> OpList:
         """The decode tokens, from `top_k` or `scores`: gives the slots that attention reads."""
         return self._fill(layer, "decode", batch._decoding, given)
@@ -234,17 +251,26 @@ class Layers:
         given = {} if accepted is None else {"accepted": accepted}
         return Filled(self._end, [Scope({"own_kernels": own_kernels})], given)
 
-    def _fill(self, layer: int, name: str, scope: Scope, given: Mapping[str, Any]) -> OpList:
-        call = (layer, name, *given)
+    def _fill(
+        self,
+        layer: int,
+        name: str,
+        scope: Scope,
+        given: Mapping[str, Any],
+        pieces: Sequence[str] | None = None,
+    ) -> OpList:
+        call = (layer, name if pieces is None else tuple(pieces), *given)
         if call not in self._parts:
-            usual, own = getattr(self[layer], name), self.cache.proto.tensors
-            template = next((it for it in usual.variants if it.selector in given), usual)
-            names = [h.name for h in template.holes if h.name in own and not h.cache_first]
-            self._parts[call] = Part(f"layer {layer}", [template], self.cache.proto), names
+            found, own = self[layer], self.cache.proto.tensors
+            lists = [getattr(found, name)] if pieces is None else [found.pieces[p] for p in pieces]
+            lists = [next((v for v in it.variants if v.selector in given), it) for it in lists]
+            holes = [hole for it in lists for hole in it.holes]
+            names = [hole.name for hole in holes if hole.name in own and not hole.cache_first]
+            self._parts[call] = Part(f"layer {layer}", lists, self.cache.proto), names
         part, names = self._parts[call]
         if replaced := {key: scope.values[key] for key in names if key in scope.values}:
             given = {**replaced, **given}
-        filled = Filled(part, (scope,), given)
+        filled = Filled(part, (scope,) * len(part.templates), given)
         if name == "prepare" and layer not in self._weighted:
             self._check_weights(layer)
         return filled

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,12 @@ class ModelRunner:
     def prepare(self, layer: int, /, **given: Any) -> Outputs:
         """As `Layers.prepare`."""
         return self._run_part("prepare", layer, given)
+
+    def prepare_pieces(
+        self, layer: int, pieces: Sequence[str], tokens: slice | None = None, /, **given: Any
+    ) -> Outputs:
+        """As `Layers.prepare_pieces`."""
+        return self._run(self.layers.prepare_pieces(layer, self.batch, pieces, tokens, **given))
 
     def decode(self, layer: int, /, **given: Any) -> Outputs:
         """As `Layers.decode`."""

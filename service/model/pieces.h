@@ -1,0 +1,13 @@
+#ifndef ATTNPREP_SERVICE_MODEL_PIECES_H_
+#define ATTNPREP_SERVICE_MODEL_PIECES_H_
+
+#include "attnprep/v1/model.pb.h"
+
+namespace attnprep::service {
+
+// Makes the layer's `pieces` from its `prepare`, which is complete.
+void AddPieces(v1::Layer& layer);
+
+}  // namespace attnprep::service
+
+#endif  // ATTNPREP_SERVICE_MODEL_PIECES_H_
