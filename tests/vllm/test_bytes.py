@@ -9,6 +9,7 @@ from vllm.models.deepseek_v32.common.kernels import fused_norm_rope, fused_q
 
 import attnprep
 from attnprep.vllm.deepseek_v32 import Kernels
+from attnprep.vllm.pages import format_of
 
 TOKENS, NAMES = 64, ("attn", "a.indexer.k")
 # Sums differ in their last place. Rounding to bf16 on the way changes one to four in a hundred.
@@ -19,8 +20,11 @@ def differing(ours, stock):
     return (ours.view(torch.uint8) != stock.view(torch.uint8)).float().mean()
 
 
-@pytest.mark.parametrize("interleave", [False, True])
-def test_pages_and_outputs(any_rig, monkeypatch, interleave):
+@pytest.mark.parametrize(("interleave", "sm100"), [(False, False), (True, False), (True, True)])
+def test_pages_and_outputs(any_rig, monkeypatch, interleave, sm100):
+    for module in ("vllm.utils.deep_gemm", "vllm.models.deepseek_v32.common.kernels"):
+        monkeypatch.setattr(f"{module}.mqa_logits_use_mx_scales", lambda: sm100)
+    formats = [format_of(torch.empty(width, dtype=torch.uint8)) for width in (656, 132)]
     if not any_rig.gpu:
         mend_interpreter()
     any_rig.start_service()
@@ -28,7 +32,7 @@ def test_pages_and_outputs(any_rig, monkeypatch, interleave):
     views = [
         {"name": name, "format": format, "page_rows": 64, "pages": 1, "offset": n << 16}
         | Kernels.encoding(None, format)
-        for n, (name, format) in enumerate(zip(NAMES, ("kv656", "index_fp8"), strict=True))
+        for n, (name, format) in enumerate(zip(NAMES, formats, strict=True))
     ]
     cache = client.create_cache("kv", layout={"views": views})
     tensors = {name: cache.pages(name).squeeze(2) for name in NAMES}

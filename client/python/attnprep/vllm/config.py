@@ -49,18 +49,12 @@ def check_version(version: str) -> None:
 
 def check_layers(layers: dict[str, Any]) -> None:
     """Refuses what is known only once a worker has made the model."""
-    from vllm.platforms import current_platform
-
     known = {"FLASHMLA_SPARSE", "FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE_DSV4"}
     backends = [
         layer.get_attn_backend() for layer in layers.values() if hasattr(layer, "get_attn_backend")
     ]
     attending = {b.get_name() for b in backends if b.is_mla() and b.is_sparse()}
-    refused = [f"--attention-backend {name}" for name in sorted(attending - known)]
-    major, minor = current_platform.get_device_capability()
-    if major != 9:  # There vLLM reads index scales in a format that attnprep does not write.
-        refused.append(f"a GPU of compute capability {major}.{minor}")
-    _refuse(refused)
+    _refuse([f"--attention-backend {name}" for name in sorted(attending - known)])
 
 
 def _refuse(names: list[str]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_world_group
+from vllm.utils import deep_gemm
 from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
 
 import attnprep
@@ -32,6 +33,15 @@ _BYTES = "bytes"  # In the identity: the size that vLLM planned.
 # A new estimate may fall this share of the GPU short of the cache, which is then still kept.
 _ESTIMATE_NOISE = 0.02
 _FREEING_SECONDS = 10
+
+
+def format_of(pages: torch.Tensor) -> str | None:
+    """Of one of vLLM's tensors. Two index formats have one size, so vLLM says which it reads."""
+    if pages.dtype == torch.float32:
+        return "state"
+    format = _FORMATS.get((pages.dtype, pages.shape[-1]))
+    packed = format == "index_fp8" and deep_gemm.mqa_logits_use_mx_scales()
+    return "index_fp8_packed" if packed else format
 
 
 class Pages:
@@ -140,8 +150,7 @@ class Pages:
 
     def _view(self, name: str, pages: torch.Tensor) -> dict[str, Any]:
         size, (count, _, rows, width) = pages.element_size(), pages.shape
-        format = "state" if pages.dtype == torch.float32 else _FORMATS.get((pages.dtype, width))
-        if format is None:
+        if (format := format_of(pages)) is None:
             raise errors.InvalidArgumentError(
                 f"attnprep has no page format for {name}, whose rows are {width} of {pages.dtype}"
             )
