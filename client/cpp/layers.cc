@@ -248,6 +248,10 @@ absl::StatusOr<OpList> Layers::PreparePieces(uint32_t layer, const Batch& batch,
       return absl::InvalidArgumentError(absl::StrCat(
           "\"", name, "\" is given twice, or is none of the pieces rows, query and index_query"));
     }
+    // A compressor keeps no state between ranges.
+    if (name == "rows" && (pieces.first_token != 0 || pieces.tokens != Pieces().tokens)) {
+      return absl::InvalidArgumentError("rows are stored for all tokens; give them no range");
+    }
     templates.push_back(&piece->second);
   }
   return FillTemplates(cache_, layer, std::move(templates),

@@ -68,7 +68,7 @@ class Layers {
   absl::StatusOr<OpList> Begin(const Batch& batch, const Values& given = {}) const;
   // All tokens, before top-k selection.
   absl::StatusOr<OpList> Prepare(uint32_t layer, const Batch& batch, const Values& given) const;
-  // Only some of that, for a range of the batch's tokens.
+  // Only some of that. Queries may be for a range of the batch's tokens.
   absl::StatusOr<OpList> PreparePieces(uint32_t layer, const Batch& batch, const Pieces& pieces,
                                        const Values& given) const;
   // The decode tokens, after it or with it. Empty for a layer that selects nothing, unless it is

@@ -78,6 +78,7 @@ TEST_P(SpecialLayersTest, RowsAndARangeOfQueriesComeApart) {
   const Outputs last = Must(runner.PreparePieces(0, {{"query", "index_query"}, 2, 1}, {{"q", q}}));
   EXPECT_TRUE(Bytes(last, "q_out") == all.substr(all.size() / 3 * 2));
   EXPECT_FAILS(runner.PreparePieces(0, {{"queries"}}, {}), kInvalidArgument, "none of the pieces");
+  EXPECT_FAILS(runner.PreparePieces(0, {{"rows"}, 0, 2}, {}), kInvalidArgument, "no range");
   EXPECT_EQ(Must(runner.PreparePieces(0, {{"rows"}}, {{"kv", Ramp({3, 512})}})).Find("q_out"),
             nullptr);
   ASSERT_OK(runner.End());

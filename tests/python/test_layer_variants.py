@@ -86,9 +86,10 @@ def test_a_query_is_rotated_into_the_engines_buffer(client: attnprep.Client, way
 
 
 def inputs_of(engine: Engine, template: Any, tokens: int) -> dict[str, torch.Tensor]:
-    names = sorted({hole.name for hole in template.holes} & set(SHAPES))
+    shapes = SHAPES | {"kv_score": (2048,), "index_kv_score": (512,), "index_gate": (128,)}
+    names = sorted({hole.name for hole in template.holes} & set(shapes))
     kinds = {name: torch.float32 if "score" in name else torch.bfloat16 for name in names}
-    return {name: randn(engine.client, tokens, *SHAPES[name], dtype=kinds[name]) for name in names}
+    return {name: randn(engine.client, tokens, *shapes[name], dtype=kinds[name]) for name in names}
 
 
 @ways
@@ -117,7 +118,8 @@ def test_all_rows_and_some_queries_are_those_of_a_whole_prepare(
     some = run(["query", "index_query"], slice(3, 7))
     assert some.keys() == whole.keys() and not any(it.any() for it in take_rows())
     assert all(some[name].float().equal(whole[name][3:7].float()) for name in whole)
-    for pieces, outputs in [(["rows"], set()), (["rows", "query"], {"q_out"})]:
+    cases = [(["rows", "query"], {"q_out"}), (["rows"], set())]
+    for pieces, outputs in cases[: 1 if way == "plan" else 2]:  # The engine's plans need an output.
         assert run(pieces).keys() == outputs
         assert all(a.any() and a.equal(b) for a, b in zip(take_rows(), rows, strict=True))
 
@@ -131,6 +133,8 @@ def test_a_piece_has_its_variants_and_a_misspelt_one_is_refused(client: attnprep
     for pieces in (["queries"], ["rows", "rows"], "rows"):
         with pytest.raises(attnprep.InvalidArgumentError, match="index_query, query, rows"):
             engine.layers.prepare_pieces(0, batch, pieces)
+    with pytest.raises(attnprep.InvalidArgumentError, match="no range"):
+        engine.layers.prepare_pieces(0, batch, ["rows"], slice(1, 3))
 
 
 @ways

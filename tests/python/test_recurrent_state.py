@@ -78,7 +78,10 @@ def test_forks_drafts_and_steps_in_flight_go_on_from_their_own_state(client, kv_
     assert feed(runner, sequences, fork, [9]) == state
 
     steps = [sequences.append({chat: 1}) for _ in range(2)]
-    assert [run(runner, step, [5]) for step in steps] == [fold(state, [1, 2]), fold(state, [1, 2, 5])]
+    assert [run(runner, step, [5]) for step in steps] == [
+        fold(state, [1, 2]),
+        fold(state, [1, 2, 5]),
+    ]
     sequences.commit(steps[0])
     sequences.commit(steps[1], accepted=[0])
     assert feed(runner, sequences, chat, [6]) == fold(state, [1, 2, 5])

@@ -134,7 +134,9 @@ def run_layers(runner, chat, span, shared, error, first=0):
             out = runner.prefill(n, chunk, **given)
             indices = out["indices"]
             rows = out["gathered_kv"].flatten(0, 1)[indices.long()]
-        carried |= {key: out[f"{key}_out"] for key in ("top_k", "candidates") if f"{key}_out" in out}
+        carried |= {
+            key: out[f"{key}_out"] for key in ("top_k", "candidates") if f"{key}_out" in out
+        }
         for got, at, want in zip(rows, indices, chat.seen(n, positions, first), strict=True):
             torch.testing.assert_close(got[at >= 0].double().cpu(), want, rtol=0, atol=error)
 
@@ -175,7 +177,9 @@ def test_a_fork_and_an_export_go_on_in_the_middle_of_a_pair(client, spec):
     sequences.save(sequence, file := io.BytesIO())
     advance(runner, sequences, chat, sequences.fork(sequence, "fork").id, slice(71, 80), 0.9)
     runner, sequences = managed(client, "target", v41(), **spec)
-    advance(runner, sequences, chat, sequences.load(io.BytesIO(file.getvalue())), slice(71, 80), 0.9)
+    advance(
+        runner, sequences, chat, sequences.load(io.BytesIO(file.getvalue())), slice(71, 80), 0.9
+    )
 
 
 def test_a_step_without_its_index_keys_is_not_committed(client):

@@ -66,7 +66,9 @@ def test_a_block_is_published_after_its_step_and_withdrawn_before_its_next_use(r
 
 
 @pytest.mark.parametrize(("drafts", "steps"), [(None, 1), ("mtp", 2)])
-def test_with_drafts_a_block_waits_for_the_next_step_too(service, ranks, monkeypatch, drafts, steps):
+def test_with_drafts_a_block_waits_for_the_next_step_too(
+    service, ranks, monkeypatch, drafts, steps
+):
     class Stock:
         vllm_config = types.SimpleNamespace(
             additional_config={"attnprep": {"address": service.address}},

@@ -117,7 +117,15 @@ def test_compressed_rows_and_index_keys(client, monkeypatch, card, ratio):
         assert_same_bytes(ours, latent)
         compressor.rope_quant_insert(latent, positions, table, rows, slots, ratio, torch.ones(1))
         indexer_k_store.indexer_k_norm_rope_store(
-            index_k, positions, table, weights["index_norm"], EPS, keys, slots, ratio, card == "4-bit"
+            index_k,
+            positions,
+            table,
+            weights["index_norm"],
+            EPS,
+            keys,
+            slots,
+            ratio,
+            card == "4-bit",
         )
     assert_same_bytes(pages(0, "compressed")[:1].squeeze(2), rows)
     assert_same_bytes(pages(0, "index")[:1].squeeze(2), keys)

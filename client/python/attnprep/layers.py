@@ -214,11 +214,13 @@ class Layers:
         /,
         **given: Any,
     ) -> OpList:
-        """Only some of "rows", "query" and "index_query", for a range of the batch's tokens."""
+        """Only some of "rows", "query" and "index_query". Queries may be for a range of tokens."""
         if len(set(pieces) & set(self[layer].pieces)) != len(pieces):
             raise errors.InvalidArgumentError(
                 f"{pieces!r} is not a list of some of {', '.join(sorted(self[layer].pieces))}"
             )
+        if tokens is not None and "rows" in pieces:  # A compressor keeps no state between ranges.
+            raise errors.InvalidArgumentError("rows are stored for all tokens; give them no range")
         scope = batch._all if tokens is None else Scope(batch._cut(tokens))
         return self._fill(layer, "prepare", scope, given, pieces)
 
