@@ -43,9 +43,10 @@ const bool kQNormRopeKvInsert = RegisterCheck([](const v1::QNormRopeKvInsert& op
                     {tokens, p.padded_heads, kKvWidth}, Checker::kVectors, &q)
                   .rows();
   }
-  c.Require(!has_kv || !Given(op.valid()), "valid", "is given, but with kv the slots tell padding");
-  p.live = has_kv ? kernels::Liveness{.slots = p.slots, .by_slots = true}
-                  : ValidIn(c, op.valid(), tokens);
+  p.has_valid = Given(op.valid());
+  c.Require(!has_kv || !p.has_valid, "valid", "is given, but with kv the slots tell padding");
+  p.valid = ValidIn(c, op.valid(), tokens);
+  p.has_kv = has_kv;
   p.tokens = *tokens;
   p.heads = *heads;
   p.half = dtype == kFp16 ? kernels::Half::kFp16 : kernels::Half::kBf16;

@@ -273,6 +273,13 @@ ON_BOTH_DEVICES(RowsTest);
 TEST_P(RowsTest, V4QueryAndInsert) {
   RunScenario([](Sandbox& box) { WindowInsert(box, false); }, kRounding, 12);
 }
+TEST_P(RowsTest, AQueryWithoutKvCountsNoFaultOfItsPadding) {
+  Sandbox box(GetParam());
+  box.Run("qnorm_rope_kv_insert", {{"q", box.Poisoned(kBf16, {3, 1, 512})},
+                                   {"eps", kRowEps},
+                                   {"valid", box.Integers(kInt64, {-1, 0})}});
+  EXPECT_EQ(box.faults(), (Faults{{"non_finite", 1}}));
+}
 TEST_P(RowsTest, V41QueryAndInsert) {
   RunScenario([](Sandbox& box) { WindowInsert(box, true); }, kRounding);
 }

@@ -26,10 +26,16 @@ struct QNormRopeKvInsert {
   Int64s slots;  // Empty without KV.
   Floats kv_norm_weight;
   Pages pages;
+  bool has_kv;
   bool skip_q_norm;
-  Liveness live;  // Only the faults of a query ask, here and in the other operations.
+  bool has_valid;  // Only without KV.
+  Liveness valid;
 
   ATTNPREP_HD bool fp8() const { return pages.encoding.format == Fp8Rows::kId; }
+  // Only the faults of a query ask, here and in the other operations.
+  ATTNPREP_HD bool live(int32_t t) const {
+    return has_valid ? valid(t) : !has_kv || slots.Or(t, kNone) >= 0;
+  }
   ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }
 };
 

@@ -31,6 +31,7 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
     assumptions.Is(p.half, Half::kBf16);
     assumptions.Dense(p.positions, p.slots);
     assumptions.Encodes(p.pages.encoding, Kv584::kId);
+    assumptions.Is(p.has_valid, false);
     assumptions.Fp32(p.rope);
     assumptions.Holds(p.rope.data != nullptr);
   }
