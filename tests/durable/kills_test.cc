@@ -18,8 +18,12 @@ constexpr uint32_t kChatStep = 23;
 class Chatter {
  public:
   Chatter(ClientOptions where, std::string cache, absl::Mutex& no_kill,
-          const std::atomic<int>& killed)
-      : where_(std::move(where)), cache_(std::move(cache)), no_kill_(no_kill), killed_(killed) {}
+          const std::atomic<int>& killed, std::atomic<int>& commits)
+      : where_(std::move(where)),
+        cache_(std::move(cache)),
+        no_kill_(no_kill),
+        killed_(killed),
+        commits_(commits) {}
 
   // Returns when the service has died, or `stop` is set.
   void Work(const std::atomic<bool>& stop, const ToyEngine::Sight& expected) {
@@ -37,7 +41,6 @@ class Chatter {
     CHECK(status.ok() || killed_ != killed_before_) << status;
   }
 
-  int commits = 0;
   int checked = 0;
 
  private:
@@ -71,7 +74,7 @@ class Chatter {
     } else if (length_ < kChatTokens) {
       ABSL_RETURN_IF_ERROR(engine.TryExtend(id_, Ids(1 + length_, NextTokens())));
       length_ += NextTokens();
-      ++commits;
+      ++commits_;
     } else {
       {
         const absl::ReaderMutexLock lock(no_kill_);
@@ -89,6 +92,7 @@ class Chatter {
   const std::string cache_;
   absl::Mutex& no_kill_;
   const std::atomic<int>& killed_;
+  std::atomic<int>& commits_;
   int killed_before_ = 0;  // When it connected.
   uint64_t id_ = 0;
   uint32_t length_ = 0;
@@ -165,11 +169,11 @@ TEST_P(KillsTest, SoakAtRandomMoments) {
   if (const char* given = std::getenv("ATTNPREP_KILLS")) CHECK(absl::SimpleAtoi(given, &kills));
   const ToyEngine::Sight expected = Undisturbed();
   absl::Mutex no_kill;
-  std::atomic<int> killed = 0;
+  std::atomic<int> killed = 0, commits = 0;
   std::vector<Chatter> chatters;
   for (const char* cache : {"a", "b", "c"}) {
     const ToyEngine maker(Join(), cache, ToySpec());
-    chatters.emplace_back(Where(), cache, no_kill, killed);
+    chatters.emplace_back(Where(), cache, no_kill, killed, commits);
   }
   const auto held = [&] {
     const std::filesystem::directory_iterator files(
@@ -190,7 +194,10 @@ TEST_P(KillsTest, SoakAtRandomMoments) {
   }
   std::mt19937 random(1);
   for (int i = 0; i < kills; ++i) {
-    absl::SleepFor(absl::Milliseconds(20 + random() % 200));
+    // Each service does some work, however slow the build is.
+    const int earlier = commits;
+    EXPECT_TRUE(Eventually([&] { return commits > earlier; }));
+    absl::SleepFor(absl::Milliseconds(random() % 200));
     const absl::MutexLock lock(no_kill);
     absl::SleepFor(absl::Microseconds(random() % 5000));  // Into the calls that follow a check.
     ++killed;
@@ -199,13 +206,9 @@ TEST_P(KillsTest, SoakAtRandomMoments) {
   stop = true;
   threads.clear();
 
-  int commits = 0, checked = 0;
-  for (const Chatter& chatter : chatters) {
-    commits += chatter.commits;
-    checked += chatter.checked;
-  }
+  int checked = 0;
+  for (const Chatter& chatter : chatters) checked += chatter.checked;
   std::cout << kills << " kills, " << commits << " commits, " << checked << " sequences checked\n";
-  EXPECT_GT(commits, 0);
   for (const char* cache : {"a", "b", "c"}) {
     ToyEngine engine(Join(), cache, ToySpec());
     Must(engine.sequences().Recover());
