@@ -20,8 +20,7 @@ const bool kCompress = RegisterCheck([](const v1::Compress& op, Checker& c) {
   p.kv_score = c.In("kv_score", op.kv_score(), {kFp32}, {tokens, 2 * projected}).rows();
   p.ape = ApeIn(c, op.ape(), op.ratio(), projected);
   p.ape_by_member = op.ape_by_member();
-  p.norm = {.weight = WeightIn(c, "norm_weight", op.norm_weight(), width),
-            .eps = Epsilon(c, op.eps())};
+  p.norm = RmsNormIn(c, op, width);
   p.rope = RopeTableIn(c, op.rope_table());
   p.kv_gain = 1 / KvScale(c, op, p.pages);
   p.groups = GroupsIn(c, op, tokens, op.ratio(), overlap, 2 * projected);

@@ -12,8 +12,7 @@ const bool kCompressLatent = RegisterCheck([](const v1::CompressLatent& op, Chec
   RefuseRoundOnce(c, p.pages);
   c.Require(p.pages.width == kKvWidth, "view", "has width %d, but must have 512", p.pages.width);
   p.kv_score = c.In("kv_score", op.kv_score(), {kFp32}, {tokens, ratio * kKvWidth}).rows();
-  p.norm = {.weight = WeightIn(c, "norm_weight", op.norm_weight(), kKvWidth),
-            .eps = Epsilon(c, op.eps())};
+  p.norm = RmsNormIn(c, op, kKvWidth);
   p.rope = RopeTableIn(c, op.rope_table());
   p.kv_gain = 1 / KvScale(c, op, p.pages);
   p.groups = GroupsIn(c, op, tokens, ratio, false, ratio * kKvWidth);

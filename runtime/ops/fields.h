@@ -94,6 +94,13 @@ void RotationIn(Checker& c, const Op& op, Size& tokens, Params& p) {
   RopeIn(c, op, rotates, tokens, p);
 }
 
+// The fields "norm_weight" and "eps" of `op`.
+template <typename Op>
+kernels::Norm RmsNormIn(Checker& c, const Op& op, int width) {
+  return {.weight = WeightIn(c, "norm_weight", op.norm_weight(), width),
+          .eps = Epsilon(c, op.eps())};
+}
+
 // The optional LayerNorm of an index key.
 template <typename Op>
 kernels::Norm LayerNormIn(Checker& c, const Op& op) {

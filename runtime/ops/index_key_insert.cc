@@ -15,8 +15,7 @@ const bool kIndexKeyInsert = RegisterCheck([](const v1::IndexKeyInsert& op, Chec
   p.pages = IndexView(c, op.view(), Checker::kInsert);
   if (op.rms_norm()) {
     c.Require(!Given(op.norm_bias()), "norm_bias", "is given, but an RMSNorm has none");
-    p.norm = {.weight = WeightIn(c, "norm_weight", op.norm_weight(), kIndexWidth),
-              .eps = Epsilon(c, op.eps())};
+    p.norm = RmsNormIn(c, op, kIndexWidth);
   } else {
     p.norm = LayerNormIn(c, op);
   }

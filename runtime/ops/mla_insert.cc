@@ -18,10 +18,7 @@ const bool kMlaInsert = RegisterCheck([](const v1::MlaInsert& op, Checker& c) {
   c.Require(p.pages.width == width || (p.pages.width > width && format.widths.size() == 1), "view",
             "has width %d, but latent and k_rope have %d", p.pages.width, width);
   p.kv_scale = format.view_scale ? KvScale(c, op, p.pages) : 1;
-  if (Given(op.norm_weight())) {
-    p.norm = {.weight = WeightIn(c, "norm_weight", op.norm_weight(), kKvWidth),
-              .eps = Epsilon(c, op.eps())};
-  }
+  if (Given(op.norm_weight())) p.norm = RmsNormIn(c, op, kKvWidth);
   c.Require(rotary || !Given(op.rope_table()), "rope_table",
             "is given, but there is no k_rope to rotate");
   RopeIn(c, op, Given(op.rope_table()), tokens, p);
