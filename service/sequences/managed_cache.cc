@@ -47,6 +47,11 @@ absl::StatusOr<bool> Poll(absl::Duration timeout, CallerCheck check,
   }
 }
 
+// The engine that is in a step, or else the one that ran the last.
+uint32_t LatestEngine(const kernels::StepProgress& progress) {
+  return progress.engine != 0 ? progress.engine : progress.last_engine;
+}
+
 }  // namespace
 
 absl::StatusOr<absl::Duration> Timeout(uint32_t timeout_ms) {
@@ -114,7 +119,7 @@ absl::Status ManagedCache::Restore(KeptCache& kept) {
   }
   kernels::StepProgress progress;
   ABSL_RETURN_IF_ERROR(Read(steps_offset_, &progress, sizeof(progress)));
-  inherited_engine_ = progress.engine != 0 ? progress.engine : progress.last_engine;
+  inherited_engine_ = LatestEngine(progress);
   // The last service may have died before it told the device what a commit had moved.
   v1::CacheStatus status;
   table_.Report(status);
@@ -315,8 +320,7 @@ absl::Status ManagedCache::Settle(const v1::CommitRequest& request, kernels::Ste
 }
 
 bool ManagedCache::EngineIsDead(Core& core, const kernels::StepProgress& progress) const {
-  if (inherited_engine_ != 0 &&
-      (progress.engine != 0 ? progress.engine : progress.last_engine) == inherited_engine_) {
+  if (inherited_engine_ != 0 && LatestEngine(progress) == inherited_engine_) {
     return false;
   }
   // Between steps, any process that has the cache open could be the next engine.

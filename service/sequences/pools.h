@@ -42,6 +42,10 @@ class Pools {
   };
   // For each pool, from the old number of a page to its new one.
   using Numbers = std::array<absl::flat_hash_map<int32_t, int32_t>, kernels::kMaxPools>;
+  static void Renumber(const Numbers& numbers, uint32_t pool, int32_t& page) {
+    const auto found = numbers[pool].find(page);
+    if (found != numbers[pool].end()) page = found->second;
+  }
 
   explicit Pools(const v1::Model& model);
 

@@ -212,14 +212,10 @@ bool PrefixTree::Evict() {
 }
 
 void PrefixTree::Renumber(const Pools::Numbers& numbers) {
-  const auto renumber = [&](uint32_t pool, int32_t& page) {
-    if (const auto found = numbers[pool].find(page); found != numbers[pool].end())
-      page = found->second;
-  };
   blocks_.clear();
   for (const auto& [key, node] : nodes_) {
-    for (kernels::PageEntry& entry : node->point) renumber(entry.pool, entry.page);
-    renumber(kernels::kContextPool, node->page);
+    for (kernels::PageEntry& entry : node->point) Pools::Renumber(numbers, entry.pool, entry.page);
+    Pools::Renumber(numbers, kernels::kContextPool, node->page);
     if (node->page != 0) blocks_.emplace(node->page, node.get());
   }
 }

@@ -48,6 +48,14 @@ bool KeepPart(const v1::PageSplit& split, bool own, SequenceTable::PageSet& page
   return next == split.shared_size();
 }
 
+// Moves the shared ones out of `pages`, which the split is of.
+SequenceTable::PageSet TakeShared(const v1::PageSplit& split, SequenceTable::PageSet& pages) {
+  SequenceTable::PageSet shared = pages;
+  KeepPart(split, /*own=*/false, shared);
+  KeepPart(split, /*own=*/true, pages);
+  return shared;
+}
+
 Content ContentOf(const v1::ExportedSequence& description) {
   return {description.has_salt() ? std::optional(description.salt()) : std::nullopt,
           {description.token_ids().begin(), description.token_ids().end()},
@@ -157,10 +165,7 @@ absl::StatusOr<SequenceTable::PageSet> SequenceTable::HoldOwn(uint64_t id,
     }
   }
   *description.mutable_split() = *sequence->split;
-  PageSet shared = own;
-  KeepPart(*sequence->split, /*own=*/false, shared);
-  KeepPart(*sequence->split, /*own=*/true, own);
-  Drop(shared);
+  Drop(TakeShared(*sequence->split, own));
   return own;
 }
 
@@ -172,10 +177,8 @@ absl::Status SequenceTable::Offload(uint64_t id) {
         "sequence ", Quoted(sequence->key), " has not been exported with own_pages as it is now"));
   }
   v1::ExportedSequence description;
-  ABSL_ASSIGN_OR_RETURN(PageSet shared, Hold(id, description));
-  PageSet own = shared;
-  KeepPart(*sequence->split, /*own=*/false, shared);
-  KeepPart(*sequence->split, /*own=*/true, own);
+  ABSL_ASSIGN_OR_RETURN(PageSet own, Hold(id, description));
+  PageSet shared = TakeShared(*sequence->split, own);
   prefixes_.Leave(sequence->tip);
   DropPages(*sequence);
   Drop(own);

@@ -67,10 +67,8 @@ absl::Status SequenceTable::Compact(const Pools::Counts& wanted) {
   if (moves.empty()) return absl::OkStatus();
   prefixes_.Renumber(numbers);
   for (const auto& [key, row] : rows_by_key_) {
-    ForPages(sequences_[row], [&](uint32_t pool, int32_t& page) {
-      if (const auto found = numbers[pool].find(page); found != numbers[pool].end())
-        page = found->second;
-    });
+    ForPages(sequences_[row],
+             [&](uint32_t pool, int32_t& page) { Pools::Renumber(numbers, pool, page); });
     sequences_[row].synced = 0;
   }
   return mover_ ? mover_(moves) : absl::OkStatus();
