@@ -7,14 +7,24 @@ from typing import Any
 
 import torch
 
-from bench.peers import inputs, latent_inputs
+from bench.peers import inputs, latent_inputs, selection_inputs, v4_inputs
 from bench.peers.side import Side, Work
+
+_TOKENS = (1, 32, 256, 8192)
+_CONTEXTS = (4096, 65536)
+_ONLY_DATA = ("longest", "mixed", "crowded")
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
     method: str
     make_inputs: Callable[[inputs.Batch], Any]
+    shapes: str = ""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Operations with equal keys compile the same kernels."""
+        return self.method, self.shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +32,14 @@ class Case:
     """Stages run in order. The operations of one do not depend on each other."""
 
     stages: list[list[Operation]]
-    tokens: tuple[int, ...] = (1, 32, 256, 8192)
+    tokens: tuple[int, ...] = _TOKENS
     has_baseline: bool = False  # No peer has a kernel for it, so torch.compile stands in.
+    in_mean: bool = True  # The geometric mean is over a fixed list, so that runs compare.
+    bytes_read: int = 0  # For each token, where the share of the card's bandwidth is reported.
+
+    @property
+    def operations(self) -> list[Operation]:
+        return list(dict.fromkeys(op for stage in self.stages for op in stage))
 
     @property
     def is_single(self) -> bool:
@@ -34,7 +50,7 @@ class Case:
         rotated = (_INDEX_QUERY, _INDEX_QUERY_MXFP4, _COMPRESS_INDEX)
         return any(op in rotated for stage in self.stages for op in stage)
 
-    def is_offered_by(self, side: Side) -> bool:
+    def is_offered_by(self, side: Side | type[Side]) -> bool:
         return all(hasattr(side, op.method) for stage in self.stages for op in stage)
 
 
@@ -44,7 +60,12 @@ def prepare(side: Side, stage: list[Operation], batch: inputs.Batch) -> list[Wor
 
 
 def _op(method: str, make_inputs: Callable[..., Any], **settings: Any) -> Operation:
-    return Operation(method, functools.partial(make_inputs, **settings))
+    shapes = {name: value for name, value in settings.items() if name not in _ONLY_DATA}
+    return Operation(method, functools.partial(make_inputs, **settings), repr(shapes))
+
+
+def _beside_mean(op: Operation, tokens: tuple[int, ...] = _TOKENS, bytes_read: int = 0) -> Case:
+    return Case([[op]], tokens, in_mean=False, bytes_read=bytes_read)
 
 
 def _gather(method: str, layout: str) -> Case:
@@ -68,6 +89,26 @@ _INDEX_QUERY_MXFP4 = _op("index_query_mxfp4", inputs.IndexQuery)
 _LAYER_4 = [_INSERT, _COMPRESS_4, _COMPRESS_INDEX, _INDEX_QUERY]
 _LAYER_128 = [_INSERT, _COMPRESS_128]
 _V32, _GLM = _latent_layer(latent_inputs.V32), _latent_layer(latent_inputs.GLM)
+_UNROTATE = _op("unrotate_output", v4_inputs.Output)
+_select = functools.partial(_op, "select_top_k", selection_inputs.DecodeScores)
+
+
+def _whole_v4_step(context: int) -> Case:
+    first = [_op("norm_low_rank", v4_inputs.LowRank, kv_later=True)]
+    insert = _op("qnorm_rope_kv_insert", inputs.QueryAndWindow, norm_kv=True)
+    select = _select(top_k=512, longest=context // 4, ratio=4, mixed=False)
+    window = [first, [insert], [_UNROTATE]]
+    ratio_4 = [first, [insert, *_LAYER_4[1:]], [select], [_UNROTATE]]
+    ratio_128 = [first, [insert, _COMPRESS_128], [_UNROTATE]]
+    return Case(window * 2 + (ratio_4 + ratio_128) * 20 + ratio_4, (32,))
+
+
+def _whole_latent_step(model: latent_inputs.Model, context: int) -> Case:
+    first = [_op("norm_and_insert", latent_inputs.Projected, model=model, clears=False)]
+    _, queries, pack = _latent_layer(model)
+    select = _select(top_k=latent_inputs.TOP_K, longest=context, mixed=False)
+    return Case([first, queries, [select], pack] * model.layers, (32,))
+
 
 CASES = {
     "qnorm_rope_kv_insert/64": Case([[_INSERT]]),
@@ -108,4 +149,39 @@ CASES = {
         (32, 256),
         has_baseline=True,
     ),
+    **{
+        f"select_top_k/{top_k}_of_{longest}{'_crowded' * crowded}": _beside_mean(
+            _select(top_k=top_k, longest=longest, crowded=crowded), (32,)
+        )
+        for top_k in (512, 2048)
+        for longest in (4096, 65536, selection_inputs.MAX_TOKENS)
+        for crowded in (False, True)
+    },
+    **{
+        f"select_prefill/{top_k}": _beside_mean(
+            _op("select_prefill", selection_inputs.PrefillScores, top_k=top_k),
+            (1024, 8192),
+            bytes_read=4 * selection_inputs.PREFILL_SCORES,
+        )
+        for top_k in (512, 2048)
+    },
+    "unrotate_output": _beside_mean(_UNROTATE),
+    "rotate_query/bf16": _beside_mean(_op("rotate_query", latent_inputs.RotaryQuery)),
+    "norm_low_rank/v4": _beside_mean(_op("norm_low_rank", v4_inputs.LowRank)),
+    "concat_keys": _beside_mean(_op("concat_keys", latent_inputs.KeyParts), (256, 8192)),
+    "block_window_indices": _beside_mean(
+        _op("block_window_indices", v4_inputs.DraftBlocks), (1, 32, 256)
+    ),
+    "qnorm_rope_kv_insert/v41": _beside_mean(
+        _op("qnorm_rope_kv_insert", inputs.QueryAndWindow, norm_q=False)
+    ),
+    **{
+        f"compress_latent/{ratio}": _beside_mean(
+            _op("compress_latent", v4_inputs.LatentCompressor, ratio=ratio)
+        )
+        for ratio in (1, 2)
+    },
+    **{f"step/whole_v4_flash_{n}": _whole_v4_step(n) for n in _CONTEXTS},
+    **{f"step/whole_v32_{n}": _whole_latent_step(latent_inputs.V32, n) for n in _CONTEXTS},
+    **{f"step/whole_glm5_{n}": _whole_latent_step(latent_inputs.GLM, n) for n in _CONTEXTS},
 }

@@ -7,10 +7,17 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
-_LEFT, _PLOT, _RIGHT, _TOP = 200, 480, 200, 92
+_LEFT, _PLOT, _RIGHT, _TOP = 260, 480, 200, 92
 _BAR, _GAP = 11, 9
 _DRAWN = ("small", "none")
-_COLORS = {1: "#9ecae1", 32: "#4292c6", 256: "#08519c", 8192: "#e6883c", 131072: "#a63603"}
+_COLORS = {
+    1: "#9ecae1",
+    32: "#4292c6",
+    256: "#08519c",
+    1024: "#fdbe85",
+    8192: "#e6883c",
+    131072: "#a63603",
+}
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start", size: int = 12) -> str:

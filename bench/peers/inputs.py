@@ -153,8 +153,10 @@ class Destination(Pages):
 
 
 class QueryAndWindow:
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    """V4.1's query has no norm. With `norm_kv`, no earlier stage need have normalized kv."""
+
+    def __init__(self, batch: Batch, norm_q: bool = True, norm_kv: bool = False) -> None:
+        self.batch, self.norm_q, self.norm_kv = batch, norm_q, norm_kv
         self.q = batch.activation(HEADS, 512)
         # Already normalized, so a kernel that includes this norm stores the same row.
         self.kv = batch.produced(
@@ -326,7 +328,7 @@ class TopK:
     def __init__(self, batch: Batch, top_k: int, ratio: int, counted: bool = True) -> None:
         self.batch, self.top_k, self.counted = batch, top_k, counted
         self.indices = batch.produced(batch.integers(0, CONTEXT // ratio, batch.tokens, top_k))
-        self.table = batch.table(ratio)
+        self.table, self.pages = batch.table(ratio), 1 << 16
 
 
 class PrefillIndices:

@@ -41,12 +41,30 @@ def check(
 ) -> str | None:
     """Runs each different stage, and says how the peer's results differ from attnprep's, if so."""
     ours.hadamard = peer.hadamard
-    for stage in {id(s[-1]): s for s in case.stages}.values():
+    for stage in {tuple(s): s for s in case.stages}.values():
         actual = run_once(peer, stage, inputs.Batch(tokens, 0, device))
         expected = run_once(ours, stage, inputs.Batch(tokens, 0, device))
         if found := side.mismatch(expected, actual):
             return found
     return None
+
+
+def read_bandwidth() -> float:
+    """Returns the bytes that a large sum or copy moves in a microsecond, whichever is more."""
+    source, target = torch.zeros(2, _SETS_BYTES // 4, device="cuda")
+
+    def microseconds(work: Callable[[], object]) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        work()  # This hides the host's time to launch the next.
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return 1000 * float(start.elapsed_time(end))
+
+    ways: Any = ((1, source.sum), (2, lambda: target.copy_(source)))
+    least = min(microseconds(work) / passes for passes, work in ways for _ in range(_REPLAYS))
+    return float(source.nbytes / least)
 
 
 class Timer:

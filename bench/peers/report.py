@@ -8,7 +8,7 @@ Row = dict[str, Any]
 
 BASELINE = "torch.compile"
 HEADING = (
-    f"{'':28}{'tokens':>7}{'behind':>11}{'attnprep':>10}{'SGLang':>10}{'vLLM':>10}"
+    f"{'':36}{'tokens':>7}{'behind':>11}{'attnprep':>10}{'SGLang':>10}{'vLLM':>10}"
     f"{'TokenSpeed':>11}{BASELINE:>15}  speedup"
 )
 
@@ -44,7 +44,7 @@ def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
     """By neighbour. Layers and steps are left out, since their operations are already in them."""
     speedups: dict[str, list[float]] = {}
     for row in rows:
-        if row["single_operation"] and "speedup" in row:
+        if row["single_operation"] and row.get("in_mean", True) and "speedup" in row:
             speedups.setdefault(row["neighbour"], []).append(row["speedup"])
     return {name: statistics.geometric_mean(each) for name, each in speedups.items()}
 
@@ -60,7 +60,8 @@ def line(row: Row) -> str:
     speedup = f"{row['speedup']:.2f}" if "speedup" in row else "-"
     if "speedup_over_baseline" in row:
         speedup = f"({row['speedup_over_baseline']:.2f})"
+    share = f"  {row['bandwidth_share']:.0%} of read bandwidth" if "bandwidth_share" in row else ""
     return (
-        f"{row['case']:28}{row['tokens']:7}{row['neighbour']:>11}{ours:>10}{cell('SGLang'):>10}"
-        f"{cell('vLLM'):>10}{cell('TokenSpeed'):>11}{cell(BASELINE):>15}{speedup:>9}"
+        f"{row['case']:36}{row['tokens']:7}{row['neighbour']:>11}{ours:>10}{cell('SGLang'):>10}"
+        f"{cell('vLLM'):>10}{cell('TokenSpeed'):>11}{cell(BASELINE):>15}{speedup:>9}{share}"
     )

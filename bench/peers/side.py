@@ -1,7 +1,7 @@
 """What attnprep and each peer provide to be timed, and how their results are compared."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from bench.peers import inputs
 Results = dict[str, Tensor]
 
 # A row's relative error. fp32 holds decoded FP8, where two scale rules differ by about 0.04.
-_TOLERANCES = {torch.float32: 0.08, torch.bfloat16: 0.01}
+# fp16 holds rows that a peer rounds to four bits before it stores them.
+_TOLERANCES = {torch.float32: 0.08, torch.bfloat16: 0.01, torch.float16: 0.16}
 
 
 @dataclasses.dataclass
@@ -65,6 +66,16 @@ def gathers(launch: Callable[[], Any], *outputs: Tensor) -> Work:
     )
 
 
+def selects(select: Callable[[], Any], remap: Work, results: Callable[[Tensor], Results]) -> Work:
+    """A selection, and then a map of its indices in a launch of its own."""
+
+    def launch() -> Any:
+        select()
+        return remap.branches[0]()
+
+    return Work([launch], lambda made: results(remap.results(made)["indices"]))
+
+
 def weighted_query(made: tuple[Tensor, Tensor]) -> Results:
     """Engines split a head's scale differently between its FP8 values and its weight."""
     values, weights = made
@@ -97,6 +108,8 @@ class Side:
 
     # A peer that offers a choice of kernels or launch settings is timed with each of these.
     variants: Sequence[dict[str, bool]] = ({},)
+    # Further variants, each timed only in the cases that have one of these operations.
+    alternatives: Mapping[tuple[str, ...], dict[str, bool]] = {}
 
     def stage(self, works: Sequence[Work]) -> Sequence[Callable[[], Any]]:
         """Returns the branches that do all of these independent operations."""
@@ -118,6 +131,6 @@ def mismatch(expected: Results, actual: Results) -> str | None:
             continue
         error = (got - want).norm(dim=-1, dtype=torch.float32)
         worst = float((error / want.norm(dim=-1, dtype=torch.float32).clamp(min=1e-30)).max())
-        if not worst <= _TOLERANCES[want.dtype]:
+        if not worst <= _TOLERANCES[got.dtype if got.dtype == torch.float16 else want.dtype]:
             return f"a row of {name} differs from attnprep's by {worst:.3g} of its norm"
     return None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.peers import inputs, side, stand_ins
+from bench.peers import inputs, latent_inputs, selection_inputs, side, stand_ins, v4_inputs
 from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
@@ -25,11 +25,19 @@ def _table_by_token(table: Tensor, tokens_each: int) -> Tensor:
     return table.repeat_interleave(tokens_each, dim=0)
 
 
+def _undecorated(function: Any = None, **_: Any) -> Any:
+    return function or _undecorated
+
+
 class Sglang(side.Side):
     hadamard = True
     variants = ({"pdl": True}, {"pdl": False})
+    alternatives = types.MappingProxyType(
+        {("select_top_k", "select_prefill"): {"pdl": True, "deep_select": True}}
+    )
 
-    def __init__(self, pdl: bool) -> None:
+    def __init__(self, pdl: bool, deep_select: bool = False) -> None:
+        self._deep_select = deep_select
         self._engine = stand_ins.Engine(
             ["sglang"],
             real=[
@@ -43,6 +51,8 @@ class Sglang(side.Side):
             ],
             given={
                 "sglang.srt.utils": {"ceil_align": lambda n, unit: -(-n // unit) * unit},
+                "sglang.kernels.kernel_api_logging": {"debug_kernel_api": lambda f: f},
+                "sglang.srt.utils.custom_op": {"register_custom_op": _undecorated},
                 "sglang.srt.utils.device": {"is_cuda": lambda: True},
             },
         )
@@ -57,9 +67,13 @@ class Sglang(side.Side):
         ops, positions = self._load("dsv4.norm_rope"), given.batch.positions
         rope, q_out = _complex_rope(given.batch.device), torch.empty_like(given.q)
         weight, slots = given.kv.new_ones(512), given.out.slots.int()
+        query = functools.partial(ops.fused_q_norm_rope, given.q, q_out, EPS, rope, positions)
+        if not given.norm_q:
+            q_out, tail = given.q, given.q[..., -64:]
+            query = functools.partial(ops.fused_rope_inplace, tail, None, rope, positions)
         return Work(
             [
-                lambda: ops.fused_q_norm_rope(given.q, q_out, EPS, rope, positions),
+                query,
                 lambda: ops.fused_k_norm_rope_flashmla(
                     given.kv, weight, EPS, rope, positions, slots, given.out.data, PAGE_ROWS
                 ),
@@ -263,3 +277,89 @@ class Sglang(side.Side):
         gather = self._load("dsa.dequant_k_cache").dequantize_k_cache_paged_dsa
         slots = inputs.slots_of(given.table).flatten()
         return side.gathers(lambda: gather(given.pages.by_row().view(torch.float8_e4m3fn), slots))
+
+    def select_top_k(self, given: selection_inputs.DecodeScores) -> Work:
+        """The plan is made once a step for all layers, so it is not timed."""
+        if self._deep_select:
+            launch = functools.partial(
+                self._load("deep_select").topk_page_transform,
+                *(given.scores, given.top_k),
+                page_table=given.table,
+                page_size=PAGE_ROWS,
+                end=given.lengths,
+                output_idx=given.indices,
+            )
+        else:
+            ops = self._load("dsv4.topk")
+            launch = functools.partial(
+                ops.topk_transform_paged_v2,
+                *(given.scores, given.lengths, given.table, given.indices),
+                *(PAGE_ROWS, ops.plan_topk_v2(given.lengths)),
+            )
+        return Work([launch], lambda _: given.results(given.indices))
+
+    def select_prefill(self, given: selection_inputs.PrefillScores) -> Work:
+        if self._deep_select:
+            select = self._load("deep_select").topk
+            fields = {"topk": given.top_k, "end": given.lengths, "output_idx": given.indices}
+        else:
+            select = self._load("dsv4.topk").topk_transform_ragged_v2
+            fields = {
+                "seq_lens": given.lengths,
+                "out_offsets": given.starts,
+                "out_indices": given.indices,
+            }
+        return Work([lambda: select(given.scores, **fields)], given.results)
+
+    def norm_low_rank(self, given: v4_inputs.LowRank) -> Work:
+        norm = self._engine.load("sglang.kernels.ops.layernorm.norm").rmsnorm
+        return Work(
+            [functools.partial(norm, *tensors, EPS) for tensors in given.norms()],
+            lambda *_: given.results(given.q_out, given.kv_out),
+        )
+
+    def unrotate_output(self, given: v4_inputs.Output) -> Work:
+        """Its one launch for packed scales stands for the two that it takes on Hopper."""
+        ops = self._engine.load("sglang.kernels.ops.quantization.fp8_group_major_quant_ue8m0")
+        launch = functools.partial(
+            ops.sglang_per_token_group_quant_fp8_dsv4_wo_a_with_rope,
+            given.attention.view(given.batch.tokens, given.GROUPS, -1),
+            _complex_rope(given.batch.device),
+            given.batch.positions,
+        )
+        return Work([launch], given.results)
+
+    def compress_latent(self, given: v4_inputs.LatentCompressor) -> Work:
+        """It rounds a row to four bits before it stores it. At ratio 1 it reads bf16."""
+        ops, batch = self._load("dsv4.low_ratio_compress"), given.batch
+        rope = torch.view_as_real(_complex_rope(batch.device)).flatten(1)
+        slots = batch.ring_slots(
+            len(given.out.data[1:]) // batch.sequences * PAGE_ROWS * given.ratio
+        )
+        store = (slots + PAGE_ROWS * given.ratio, EPS, rope, given.out.data)
+        if given.ratio == 1:
+            kv = batch.produced(given.kv_score.bfloat16())
+            launch = functools.partial(
+                ops.c1_decode_norm_rope_store, kv, given.weight, batch.positions, *store
+            )
+        else:
+            chunks = () if batch.is_decode else (batch.query_starts[:-1], batch.query_starts.diff())
+            launch = functools.partial(
+                ops.c2_prefill_norm_rope_store if chunks else ops.c2_decode_norm_rope_store,
+                *(given.kv_score, given.ring.flatten(0, 1), given.weight),
+                *(batch.positions, batch.requests.long(), *store, *chunks),
+                ring_size=given.RING_ROWS,
+            )
+        return Work(
+            [functools.partial(launch, page_size=PAGE_ROWS, out=given.latent)],
+            functools.partial(given.results, dtype=torch.float16),
+        )
+
+    def rotate_query(self, given: latent_inputs.RotaryQuery) -> Work:
+        rotate = self._load("dsv4.norm_rope").fused_rope_inplace
+        arguments = (given.rope, None, _complex_rope(given.batch.device), given.batch.positions)
+        return Work([lambda: rotate(*arguments)], lambda _: {"q": given.rope})
+
+    def concat_keys(self, given: latent_inputs.KeyParts) -> Work:
+        join = self._load("concat_mla").concat_mla_k
+        return side.gathers(lambda: join(given.out, given.nope, given.rope[:, None]), given.out)

@@ -1,20 +1,31 @@
 """TokenSpeed's CUDA and Triton kernels. The latter run on stock Triton, not on its fork."""
 
 import functools
-import importlib
+import importlib.util
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from bench.peers import inputs, side, stand_ins
+from bench.peers import inputs, selection_inputs, side, stand_ins, v4_inputs
 from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
+
+_CUDA = "tokenspeed_kernel.thirdparty.cuda.dsv4_attention"
+_DSA = "tokenspeed_kernel.ops.attention.dsa"
 
 
 class TokenSpeed(side.Side):
     hadamard = True
+    alternatives = types.MappingProxyType(
+        {("select_top_k", "select_prefill"): {"deep_select": True}}
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, deep_select: bool = False) -> None:
+        if deep_select and not importlib.util.find_spec("cutlass"):
+            raise NotImplementedError
+        self._deep_select = deep_select
         triton = importlib.import_module("triton")
         self._engine = stand_ins.Engine(
             ["tokenspeed", "tokenspeed_kernel"],
@@ -33,7 +44,9 @@ class TokenSpeed(side.Side):
 
     def qnorm_rope_kv_insert(self, given: inputs.QueryAndWindow) -> Work:
         """The query is rewritten in place. The engine does not turn on this kernel's PDL."""
-        ops = self._engine.load("tokenspeed_kernel.thirdparty.cuda.dsv4_attention")
+        if not given.norm_q:
+            raise NotImplementedError
+        ops = self._engine.load(_CUDA)
         out, batch = given.out, given.batch
         arguments = (given.q, given.kv, out.data, out.slots, batch.positions, batch.rope)
         return Work(
@@ -218,3 +231,61 @@ class TokenSpeed(side.Side):
             offset=0,
         )
         return side.gathers(launch, out)
+
+    def _select_deeply(
+        self, given: selection_inputs.DecodeScores | selection_inputs.PrefillScores
+    ) -> Callable[[], Any]:
+        ops = self._engine.load(f"{_DSA}._cute_dsl.deep_select")
+        capacity, card = ops.capacity_for(given.top_k), torch.cuda.get_device_properties(0)
+        cluster = ops.choose_cluster_size(*given.scores.shape, capacity, card.multi_processor_count)
+        return functools.partial(
+            ops.deepselect_topk,
+            *(given.scores, given.lengths, given.top_k),
+            capacity=capacity,
+            cluster_size=cluster,
+            indices=given.indices,
+        )
+
+    def select_top_k(self, given: selection_inputs.DecodeScores) -> Work:
+        select: Callable[[], Any] = functools.partial(
+            self._engine.load(_CUDA).persistent_topk,
+            *(given.scores, given.lengths, given.indices),
+            *(selection_inputs.workspace(given.batch.device), given.top_k, given.width),
+        )
+        if self._deep_select:
+            select = self._select_deeply(given)
+        if given.is_v4:
+            return side.selects(select, self.global_topk(given), given.results)
+        remap = functools.partial(
+            self._engine.load(f"{_DSA}._triton.topk").local_topk_to_global_slots,
+            local_topk_offsets=given.indices,
+            block_table=given.table,
+            block_size=PAGE_ROWS,
+            seq_lens=given.lengths,
+        )
+        return side.selects(select, side.maps(remap), given.results)
+
+    def select_prefill(self, given: selection_inputs.PrefillScores) -> Work:
+        if self._deep_select:
+            return Work([self._select_deeply(given)], given.results)
+        select = self._engine.load(_CUDA).indexer_topk_prefill
+        arguments = (given.scores, given.starts, given.lengths, given.indices, given.top_k)
+        return Work([lambda: select(*arguments)], given.results)
+
+    def norm_low_rank(self, given: v4_inputs.LowRank) -> Work:
+        launch = functools.partial(
+            self._engine.load("tokenspeed_kernel.ops.layernorm.triton").rmsnorm_fused_parallel,
+            *(given.q, given.q_weight, given.q_out),
+            *(given.kv, given.kv_weight, given.kv_out),
+            EPS,
+        )
+        return Work([launch], lambda _: given.results(given.q_out, given.kv_out))
+
+    def unrotate_output(self, given: v4_inputs.Output) -> Work:
+        launch = functools.partial(
+            self._triton.dsv4_fused_inv_rope_fp8_quant,
+            *(given.attention, given.batch.positions, given.batch.rope),
+            *(given.GROUPS, v4_inputs.GROUP_HEADS),
+            tma_aligned_scales=False,
+        )
+        return Work([launch], given.results)

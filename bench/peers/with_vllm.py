@@ -5,13 +5,13 @@ work. Its fused kernels for V3.2 use PDL.
 """
 
 import functools
-import importlib
+import importlib.util
 import types
 from typing import Any
 
 import torch
 
-from bench.peers import inputs, latent_inputs, side, stand_ins
+from bench.peers import inputs, latent_inputs, selection_inputs, side, stand_ins, v4_inputs
 from bench.peers.inputs import EPS, HEADS, PAGE_ROWS, POOL, WINDOW
 from bench.peers.side import Work
 
@@ -22,9 +22,13 @@ _POOLS = "models.glm5next.nvidia.ops.kpool_compress"
 
 class Vllm(side.Side):
     variants = ({"cute": True, "pdl": True}, {"cute": False, "pdl": False})
+    alternatives = types.MappingProxyType(
+        {("select_top_k",): {"cute": True, "pdl": True, "persistent": True}}
+    )
 
-    def __init__(self, cute: bool, pdl: bool) -> None:
-        self._cute = cute
+    def __init__(self, cute: bool, pdl: bool, persistent: bool = False) -> None:
+        self._cute = cute = cute and importlib.util.find_spec("cutlass") is not None
+        self._top_k = "persistent_topk" if persistent else "cooperative_topk"
         triton = importlib.import_module("triton")
         platform = stand_ins.absent(
             "current_platform",
@@ -35,7 +39,7 @@ class Vllm(side.Side):
             fp8_dtype=lambda: torch.float8_e4m3fn,
         )
         self._engine = stand_ins.Engine(
-            ["vllm"],
+            ["vllm", "transformers"],
             real=[
                 "vllm.cute_utils",
                 "vllm.model_executor.warmup.jit_warmup",
@@ -67,7 +71,7 @@ class Vllm(side.Side):
         out, batch = given.out, given.batch
         arguments = (given.q, given.kv, out.data, out.slots, batch.positions, batch.rope)
         return Work(
-            [lambda: insert(*arguments, HEADS, EPS, PAGE_ROWS)],
+            [lambda: insert(*arguments, HEADS, EPS, PAGE_ROWS, given.norm_q)],
             lambda q: {"q": q, "pages": out.decoded()},
         )
 
@@ -279,3 +283,90 @@ class Vllm(side.Side):
         outputs = given.empty(128, torch.float8_e4m3fn), given.empty(4, torch.uint8)
         pages = given.pages.by_row()
         return side.gathers(lambda: gather(pages, *outputs, given.table, given.starts), *outputs)
+
+    def select_top_k(self, given: selection_inputs.DecodeScores) -> Work:
+        """A graph is captured with the buffer's width as the longest row."""
+        select = functools.partial(
+            self._compiled("_C", self._top_k),
+            *(given.scores, given.lengths, given.indices),
+            *(selection_inputs.workspace(given.batch.device), given.top_k, given.width),
+        )
+        remap = self.global_topk(given) if given.is_v4 else self.remap_indices(given)
+        return side.selects(select, remap, given.results)
+
+    def select_prefill(self, given: selection_inputs.PrefillScores) -> Work:
+        launch = functools.partial(
+            self._compiled("_C", "top_k_per_row_prefill"),
+            *(given.scores, given.starts, given.lengths, given.indices),
+            *(given.batch.tokens, *given.scores.stride(), given.top_k),
+        )
+        return Work([launch], given.results)
+
+    def norm_low_rank(self, given: v4_inputs.LowRank) -> Work:
+        norm = self._load("models.common.ops.fused_qk_rmsnorm").fused_q_kv_rmsnorm
+        arguments = (given.q, given.kv, given.q_weight, given.kv_weight, EPS)
+        return Work([lambda: norm(*arguments)], lambda made: given.results(*made))
+
+    def unrotate_output(self, given: v4_inputs.Output) -> Work:
+        """This is the function behind its custom operator, which the stand-ins do not register."""
+        batch = given.batch
+        launch = functools.partial(
+            self._load(f"{_V4}.fused_inv_rope_fp8_quant")._fused_inv_rope_fp8_quant_kernel_impl,
+            *(given.attention, batch.positions, batch.rope),
+            heads_per_group=v4_inputs.GROUP_HEADS,
+            quant_group_size=128,
+            chunks_per_head=4,
+            nope_dim=448,
+            half_rope=32,
+            tma_aligned_scales=False,
+            fp8_max=448.0,
+            tma_aligned_T=-(-batch.tokens // 4) * 4,
+            num_tokens=batch.tokens,
+            n_groups=given.GROUPS,
+            d=512 * v4_inputs.GROUP_HEADS,
+            scale_inner=4 * v4_inputs.GROUP_HEADS,
+            quantize=True,
+        )
+        return Work([launch], lambda made: given.results([x.transpose(0, 1) for x in made]))
+
+    def compress_latent(self, given: v4_inputs.LatentCompressor) -> Work:
+        """Given the pages, the compressor's launch inserts the row too."""
+        self._load(f"{_V4}.fused_indexer_q")
+        ops = self._load("models.deepseek_v41.common.ops.fused_compress_quant_cache")
+        batch, slots = given.batch, given.ring_slots if given.ratio == 2 else given.out.slots
+        launch = functools.partial(
+            ops.fused_save_compress_norm,
+            *(given.kv_score, batch.positions, given.ring, slots),
+            *(batch.query_starts, batch.requests, given.weight, EPS, given.ratio, given.latent),
+            kv_cache=given.out.by_row(),
+            kv_slot_mapping=given.out.slots,
+            cos_sin_cache=batch.rope,
+        )
+        return Work([launch], given.results)
+
+    def block_window_indices(self, given: v4_inputs.DraftBlocks) -> Work:
+        ops = self._load("v1.attention.backends.mla.sparse_swa")
+        launch = functools.partial(
+            ops._COMPUTE_DSPARK_NONCAUSAL_SWA_INDICES_KERNEL,
+            *(given.slots, given.lengths, WINDOW, given.width),
+            *(given.query_starts, given.batch.seq_lens, given.requests, given.valid),
+            *(given.table, PAGE_ROWS),
+            num_tokens=len(given.requests),
+            token_offset=0,
+        )
+        return Work([launch], given.results)
+
+    def rotate_query(self, given: latent_inputs.RotaryQuery) -> Work:
+        batch, unread = given.batch, given.rope.new_empty(1, 1, 512)
+        launch = functools.partial(
+            self._load(_V32).fused_q,
+            *(batch.positions, given.rope, batch.rope, None, None),
+            *(unread.expand(*given.rope.shape[:2], 512), batch.rope.new_ones(1), None, 1.0, 1.0),
+            has_indexer=False,
+            quantize_mqa=False,
+        )
+        return Work([launch], lambda made: {"q": made[2]})
+
+    def concat_keys(self, given: latent_inputs.KeyParts) -> Work:
+        join = self._compiled("_C", "fused_kimi_k3_mla_kv_concat")
+        return side.gathers(lambda: join(given.nope, given.rope, given.out), given.out)

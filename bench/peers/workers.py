@@ -1,12 +1,12 @@
 """Runs each side in a process of its own, so that a failing kernel costs only its own figure."""
 
 import collections
+import contextlib
 import functools
 import multiprocessing
-import os
 import traceback
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ PEERS: dict[str, tuple[type[Side], str]] = {
     "TokenSpeed": (TokenSpeed, "tokenspeed-kernel"),
 }
 _RIVALS = {name: kind for name, (kind, _) in PEERS.items()} | {BASELINE: TorchCompile}
-_TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 240
 
 # {"error": text}, {"absent": True} if the side has no such kernel, or a request's own answer.
 Reply = dict[str, Any]
@@ -59,18 +59,24 @@ class _Requests:
     def card(self) -> Reply:
         """Also shows at once whether the library loads."""
         self._ours.check_faults()
-        return {"card": torch.cuda.get_device_name()}
+        return {
+            "card": torch.cuda.get_device_name(),
+            "read_bytes_per_microsecond": measure.read_bandwidth(),
+        }
 
-    def warm(self, name: str, tokens: int) -> Reply:
+    def warm(self, name: str, number: int, tokens: int) -> Reply:
         """Fills the compilers' caches on disk."""
-        (stage,) = CASES[name].stages
+        stage = [CASES[name].operations[number]]
         measure.run_once(self._side, stage, inputs.Batch(tokens, 0, "cuda"))
+        return {}
+
+    def clear(self) -> Reply:
+        if "_timer" in vars(self):
+            self._timer.clear()
         return {}
 
     def prepare(self, name: str, tokens: int) -> Reply:
         self._timer.clear()
-        if not CASES[name].is_offered_by(self._side):
-            raise NotImplementedError
         if self._name in _RIVALS:
             self._mismatch = measure.check(self._side, self._ours, CASES[name], tokens, "cuda")
         self._timer.capture(self._side, CASES[name], tokens)
@@ -79,7 +85,9 @@ class _Requests:
     def time(self) -> Reply:
         times = self._timer.time()
         self._side.check_faults()
-        return {"error": self._mismatch} if self._mismatch else {"microseconds": times}
+        if self._mismatch:
+            return {"error": self._mismatch, "uncounted_microseconds": times}
+        return {"microseconds": times}
 
 
 def _is_lost() -> bool:
@@ -106,11 +114,24 @@ def _serve(name: str, variant: dict[str, bool], pipe: Connection) -> None:
 
 
 class Worker:
-    """The parent must not use CUDA itself, because it forks."""
+    """The parent must not use CUDA itself, because it forks.
 
-    def __init__(self, name: str, variant: dict[str, bool]) -> None:
-        self.name, self.variant = name, variant
+    With `only`, it takes part just in the cases that have one of those operations.
+    """
+
+    def __init__(self, name: str, variant: dict[str, bool], only: Sequence[str] = ()) -> None:
+        self.name, self.variant, self.only = name, variant, only
+        self.broken: dict[tuple[str, str], Reply] = {}  # By operation: it is not tried again.
         self._start()
+
+    def takes_part(self, case: Case) -> bool:
+        if self.only and not any(op.method in self.only for op in case.operations):
+            return False
+        is_wanted = {ROTATING: case.has_indexer, BASELINE: case.has_baseline}.get(self.name, True)
+        return is_wanted and case.is_offered_by(_RIVALS.get(self.name, Attnprep))
+
+    def known_failure(self, case: Case) -> Reply | None:
+        return next((self.broken[op.key] for op in case.operations if op.key in self.broken), None)
 
     def _start(self) -> None:
         context = multiprocessing.get_context("fork")
@@ -122,15 +143,16 @@ class Worker:
         theirs.close()
 
     def send(self, *request: object) -> None:
-        self.pipe.send(request)
+        with contextlib.suppress(OSError):  # `receive` reports a process that has died.
+            self.pipe.send(request)
 
-    def receive(self) -> Reply:
+    def receive(self, seconds: float = TIMEOUT_SECONDS) -> Reply:
         """A process that hangs, dies or loses its context is replaced."""
-        reply: Reply = {"error": f"no answer in {_TIMEOUT_SECONDS} s", "lost": True}
+        reply: Reply = {"error": f"no answer in {TIMEOUT_SECONDS} s", "lost": True}
         try:
-            if self.pipe.poll(_TIMEOUT_SECONDS):
+            if self.pipe.poll(seconds):
                 reply = self.pipe.recv()
-        except EOFError:
+        except (EOFError, OSError):
             reply = {"error": "its process died", "lost": True}
         if reply.pop("lost", False):
             self.close()
@@ -151,40 +173,14 @@ class Worker:
         self.pipe.close()
 
 
-def variants(side: str) -> Sequence[dict[str, bool]]:
-    return _RIVALS.get(side, Attnprep).variants
-
-
-def _takes_part(side: str, case: Case) -> bool:
-    return {ROTATING: case.has_indexer, BASELINE: case.has_baseline}.get(side, True)
-
-
-def warm(rivals: Sequence[str], rows: Sequence[tuple[str, int]]) -> None:
-    """Compiles these sides' kernels on all cores. Failures show again when they are measured."""
-    waiting = [
-        (rival, variant, name)
-        for rival in rivals
-        for variant in variants(rival)
-        for name in dict(rows)
-        if CASES[name].is_single
-        and _takes_part(rival, CASES[name])
-        and hasattr(_RIVALS[rival], CASES[name].stages[0][0].method)
-    ]
-    busy: dict[Any, tuple[Worker, list[tuple[str, int]]]] = {}
-
-    def advance(worker: Worker, left: list[tuple[str, int]]) -> None:
-        if not left:
-            return worker.close()
-        worker.send("warm", *left[0])
-        busy[worker.pipe] = (worker, left[1:])
-
-    while waiting or busy:
-        while waiting and len(busy) < len(os.sched_getaffinity(0)):
-            rival, variant, name = waiting.pop(0)
-            advance(Worker(rival, variant), [row for row in rows if row[0] == name])
-        for pipe in wait(list(busy), _TIMEOUT_SECONDS) or list(busy):
-            worker, left = busy.pop(pipe)
-            advance(worker, [] if worker.receive() else left)
+def team(sides: Sequence[str]) -> list[Worker]:
+    """Returns a worker for each variant of each side."""
+    workers = []
+    for name in sides:
+        kind = _RIVALS.get(name, Attnprep)
+        workers += [Worker(name, variant) for variant in kind.variants]
+        workers += [Worker(name, variant, only) for only, variant in kind.alternatives.items()]
+    return workers
 
 
 def compare(workers: Sequence[Worker], name: str, tokens: int) -> dict[str, list[Reply]]:
@@ -193,10 +189,15 @@ def compare(workers: Sequence[Worker], name: str, tokens: int) -> dict[str, list
     Returns:
         For each side that has the kernels, a reply from each variant.
     """
-    asked = [w for w in workers if _takes_part(w.name, CASES[name])]
-    for worker in asked:
-        worker.send("prepare", name, tokens)
-    prepared = [worker.receive() for worker in asked]
+    case = CASES[name]
+    asked = {w: w.known_failure(case) for w in workers if w.takes_part(case)}
+    for worker in workers:
+        if worker not in asked:
+            worker.ask("clear")  # All share the card's memory.
+    for worker, known in asked.items():
+        if not known:
+            worker.send("prepare", name, tokens)
+    prepared = [known or worker.receive() for worker, known in asked.items()]
     replies = collections.defaultdict(list)
     for worker, failure in zip(asked, prepared, strict=True):
         if "absent" not in failure:
