@@ -56,8 +56,8 @@ class Server:
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
-    def ready(self) -> Server:
-        deadline = time.monotonic() + _SECONDS
+    def ready(self, seconds: float = _SECONDS) -> Server:
+        deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
             with (
                 contextlib.suppress(OSError),
