@@ -29,7 +29,7 @@ PEERS: dict[str, tuple[type[Side], str]] = {
     "TokenSpeed": (TokenSpeed, "tokenspeed-kernel"),
 }
 _RIVALS = {name: kind for name, (kind, _) in PEERS.items()} | {BASELINE: TorchCompile}
-TIMEOUT_SECONDS = 240
+TIMEOUT_SECONDS = 300
 
 # {"error": text}, {"absent": True} if the side has no such kernel, or a request's own answer.
 Reply = dict[str, Any]
