@@ -136,6 +136,41 @@ def test_kills_and_an_upgrade_of_a_durable_service_fail_no_request_and_change_no
     assert sorted(same) == [False, True, True, True, True]
 
 
+def test_the_service_that_the_plugin_starts_may_be_killed(rig):
+    model, later = rig.model("glm"), text(130, 1)
+
+    def start():
+        """Returns the server, and the pids of the service and its keeper."""
+        address = f"unix:{rig.folder}/default.sock"
+        server = rig.stock(
+            model, "--additional-config.attnprep=true", NO_GPU_DEFAULT_ADDRESS=address
+        )
+        try:
+            server.ready()
+        finally:
+            pids = "".join(re.findall(r"to stop it: kill ([\d ]+)", server.log())).split()
+            for pid in pids:
+                rig.callback(stop, int(pid))
+        return server, *map(int, pids)
+
+    def stop(pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+
+    server, service, keeper = start()
+    with server, ThreadPoolExecutor() as pool:
+        running = pool.submit(ask, server, PROMPT, 40)
+        wait_for(lambda: re.search(r"vllm:num_requests_running\S* 1", server.get("/metrics")))
+        os.kill(service, signal.SIGKILL)
+        assert not running.done()
+        cold = [running.result(), ask(server, later)]
+        assert "will be cold" not in server.log()
+    server, _, same = start()
+    warm = [ask(server, PROMPT, 40), ask(server, later)]
+    assert same == keeper and [answer.cached for answer in warm] == [256, 128]
+    assert warm == cold
+
+
 def test_nothing_is_adopted_while_a_worker_of_the_last_engine_lives(rig):
     model, apart = rig.model("glm"), "--distributed-executor-backend=mp"
     with rig.ours(model, FP8, apart) as old:

@@ -16,7 +16,7 @@ class Settings:
 
     address: str = ""
     cache: str = "vllm"
-    durable: bool = False
+    durable: bool = True
     kernels: str = "in_process"
     wait_seconds: float = 60.0
     untested_vllm: bool = False
@@ -46,10 +46,14 @@ class Settings:
                     f"must have {{rank}} in it, but is {given!r}"
                 )
             return given.replace("{rank}", str(rank)), False
-        # By GPU, so that engines on different GPUs of one machine do not meet.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        gpu = visible[rank].strip() if rank < len(visible) and visible[rank] else str(rank)
-        return f"unix:/tmp/attnprep-{os.getuid()}{'' if gpu == '0' else '-' + gpu}.sock", True
+        return default_address(rank), True
+
+
+def default_address(rank: int) -> str:
+    """By GPU, so that engines on different GPUs of one machine do not meet."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    gpu = visible[rank].strip() if rank < len(visible) and visible[rank] else str(rank)
+    return f"unix:/tmp/attnprep-{os.getuid()}{'' if gpu == '0' else '-' + gpu}.sock"
 
 
 def _check(name: str, value: Any) -> None:
