@@ -1,86 +1,121 @@
-"""The replacements of V3.2's and GLM-5's fused kernels write the bytes that those write."""
+"""The replacements of vLLM's fused kernels write the bytes that those write."""
 
-import types
+from types import SimpleNamespace as Fake
 
 import pytest
 import torch
 from no_gpu.interpreter import mend_interpreter
+from vllm.models.deepseek_v4.common.ops.fused_inv_rope_fp8_quant import fused_inv_rope_fp8_quant
 from vllm.models.deepseek_v32.common.kernels import fused_norm_rope, fused_q
 
 import attnprep
-from attnprep.vllm.deepseek_v32 import Kernels
+from attnprep.vllm import deepseek_v4, deepseek_v32
 from attnprep.vllm.pages import format_of
 
-TOKENS, NAMES = 64, ("attn", "a.indexer.k")
+TOKENS, NAMES = 62, ("attn", "keys")
 # Sums differ in their last place. Rounding to bf16 on the way changes one to four in a hundred.
 MOST_DIFFERING = 0.001
+CONFIG = Fake(
+    kernel_config=Fake(sparse_indexer_topk_backend="auto"),
+    model_config=Fake(hf_text_config=Fake(index_topk=128)),
+    scheduler_config=Fake(max_num_batched_tokens=TOKENS),
+)
 
 
 def differing(ours, stock):
-    return (ours.view(torch.uint8) != stock.view(torch.uint8)).float().mean()
+    ours, stock = (x.contiguous().view(torch.uint8) for x in (ours, stock))
+    return float((ours != stock).float().mean())
 
 
-@pytest.mark.parametrize(("interleave", "sm100"), [(False, False), (True, False), (True, True)])
-def test_pages_and_outputs(any_rig, monkeypatch, interleave, sm100):
-    for module in ("vllm.utils.deep_gemm", "vllm.models.deepseek_v32.common.kernels"):
-        monkeypatch.setattr(f"{module}.mqa_logits_use_mx_scales", lambda: sm100)
-    formats = [format_of(torch.empty(width, dtype=torch.uint8)) for width in (656, 132)]
+def normal(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def rope():
+    angles = 7 * torch.rand(100, 32)
+    return torch.randint(100, (TOKENS,)), torch.cat([angles.cos(), angles.sin()], 1)
+
+
+@pytest.fixture
+def client(any_rig):
     if not any_rig.gpu:
         mend_interpreter()
     any_rig.start_service()
-    client = any_rig.enter_context(attnprep.Client(any_rig.services[0].address))
+    torch.manual_seed(0)
+    with attnprep.Client(any_rig.services[0].address) as client, torch.device(client.device):
+        yield client
+
+
+def kernels_of(family, client, monkeypatch, slots):
+    """With one page of rows and one of index keys."""
+    formats = [format_of(torch.empty(width, dtype=torch.uint8)) for width in (656, 132)]
     views = [
         {"name": name, "format": format, "page_rows": 64, "pages": 1, "offset": n << 16}
-        | Kernels.encoding(None, format)
+        | family.Kernels.encoding(None, format)
         for n, (name, format) in enumerate(zip(NAMES, formats, strict=True))
     ]
     cache = client.create_cache("kv", layout={"views": views})
-    tensors = {name: cache.pages(name).squeeze(2) for name in NAMES}
-    pages = types.SimpleNamespace(cache=cache, tensors=tensors)
-    ours = Kernels(None, pages, [], attnprep.InProcess(cache).launch)
-    no_batch = types.SimpleNamespace(slot_mapping=None)
-    monkeypatch.setattr("attnprep.vllm.kernels.get_forward_context", lambda: no_batch)
+    pages = Fake(cache=cache, tensors={name: cache.pages(name).squeeze(2) for name in NAMES})
+    context = Fake(slot_mapping=dict.fromkeys(NAMES, slots))
+    monkeypatch.setattr("vllm.forward_context._forward_context", context)
+    return family.Kernels(CONFIG, pages, [], attnprep.InProcess(cache).launch), pages.tensors
 
-    torch.manual_seed(0)
-    with torch.device(client.device):
 
-        def normal(*shape):
-            return torch.randn(shape).bfloat16()
+@pytest.mark.parametrize(("interleave", "sm100"), [(False, False), (True, False), (True, True)])
+def test_pages_and_outputs(client, monkeypatch, interleave, sm100):
+    for module in ("vllm.utils.deep_gemm", "vllm.models.deepseek_v32.common.kernels"):
+        monkeypatch.setattr(f"{module}.mqa_logits_use_mx_scales", lambda: sm100)
+    (positions, table), slots = rope(), torch.randperm(TOKENS)
+    kernels, pages = kernels_of(deepseek_v32, client, monkeypatch, slots)
+    table, first, index_k = table.bfloat16(), normal(TOKENS, 2112), normal(TOKENS, 128)
+    q_rope, index_q, weights = normal(TOKENS, 2, 64), normal(TOKENS, 4, 128), normal(TOKENS, 4)
+    q_norm, kv_norm = (Fake(weight=normal(n), variance_epsilon=1e-6) for n in (1536, 512))
+    k_norm = Fake(weight=torch.randn(128), bias=torch.randn(128), eps=1e-6)
 
-        angles, positions = 7 * torch.rand(100, 32), torch.randint(100, (TOKENS,))
-        table, slots = torch.cat([angles.cos(), angles.sin()], 1).bfloat16(), torch.randperm(TOKENS)
-        first = [positions, normal(TOKENS, 1536), normal(1536), 1e-6, normal(TOKENS, 512)]
-        first += [normal(512), 1e-6, normal(TOKENS, 64), table, normal(TOKENS, 128)]
-        first += [torch.randn(128), torch.randn(128), 1e-6, table]
-        second = [positions, normal(TOKENS, 2, 64), table, normal(TOKENS, 4, 128), table]
-        second += [normal(TOKENS, 2, 512), torch.ones(1), normal(TOKENS, 4), 128**-0.5, 0.5]
-        flags = {"has_indexer": True, "index_rope_interleave": interleave}
+    q_c, latent, k_rope = first.split([1536, 512, 64], 1)
+    kv, keys = map(torch.zeros_like, pages.values())
+    flags = {"has_indexer": True, "index_rope_interleave": interleave}
+    outputs = {"kv_c_out": normal(TOKENS, 512), "k_pe_out": normal(TOKENS, 64)}
+    q_c = fused_norm_rope(
+        *(positions, q_c, q_norm.weight, 1e-6, latent, kv_norm.weight, 1e-6, k_rope, table),
+        *(index_k, k_norm.weight, k_norm.bias, 1e-6, table, torch.zeros(TOKENS, 128).int()),
+        mla_kv_cache=kv,
+        indexer_k_cache=keys,
+        mla_kv_cache_dtype="fp8_ds_mla",
+        **{"slot_mapping": slots, "indexer_slot_mapping": slots} | flags | outputs,
+    )
+    queries = fused_q(
+        *(positions, q_rope, table, index_q, table, normal(TOKENS, 2, 512), torch.ones(1)),
+        *(weights, 128**-0.5, 4**-0.5),
+        **flags,
+        quantize_mqa=False,
+    )
+    want = [q_c, *outputs.values(), *queries, kv, keys]
 
-        def run(norm_rope, queries, kv, keys):
-            top_k = torch.zeros(TOKENS, 128, dtype=torch.int32)
-            outputs = {"kv_c_out": normal(TOKENS, 512), "k_pe_out": normal(TOKENS, 64)}
-            caches = {
-                "mla_kv_cache": kv,
-                "indexer_k_cache": keys,
-                "mla_kv_cache_dtype": "fp8_ds_mla",
-            }
-            caches |= {"slot_mapping": slots, "indexer_slot_mapping": slots}
-            q = norm_rope(*first, top_k, **flags, **outputs, **caches)
-            return (
-                kv,
-                keys,
-                top_k,
-                q,
-                *outputs.values(),
-                *queries(*second, **flags, quantize_mqa=False),
-            )
-
-        want = run(fused_norm_rope, fused_q, *map(torch.zeros_like, tensors.values()))
-        got = run(
-            lambda *args, **named: ours.norm_rope(None, *args, **named),
-            lambda *args, **named: ours.queries(None, *args, **named),
-            *tensors.values(),
-        )
-    shares = [float(differing(a, b)) for a, b in zip(got, want, strict=True)]
+    layer = Fake(layer_name=NAMES[0], q_lora_rank=1536, _index_rope_interleave=interleave)
+    layer.q_a_layernorm, layer.kv_a_layernorm = q_norm, kv_norm
+    layer.rotary_emb = layer.indexer_rope_emb = Fake(cos_sin_cache=table)
+    layer.indexer = Fake(k_norm=k_norm, k_cache=Fake(prefix=NAMES[1]))
+    rotated = normal(TOKENS, 2, 576)[..., 512:]
+    got = [*kernels.store(layer, positions, first, index_k, True)]
+    got += [*kernels.rotate(layer, positions, q_rope, rotated, index_q, weights), rotated]
+    shares = [differing(a, b) for a, b in zip([*got, *pages.values()], want, strict=True)]
     print("bytes that differ:", shares)
     assert max(shares) < MOST_DIFFERING
+
+
+@pytest.mark.parametrize(
+    ("group", "packed", "quantize"),
+    [(128, False, True), (128, True, True), (32, True, True), (128, False, False)],
+)
+def test_the_input_of_v4s_output_projection(client, monkeypatch, group, packed, quantize):
+    kernels, _ = kernels_of(deepseek_v4, client, monkeypatch, torch.arange(TOKENS))
+    positions, table = rope()
+    inputs = normal(TOKENS, 64, 512)[:7, :16], positions[:7], table
+    options = {"n_groups": 2, "heads_per_group": 8, "nope_dim": 448, "rope_dim": 64}
+    options |= {"quant_group_size": group, "tma_aligned_scales": packed, "quantize": quantize}
+    got = kernels.unrotate(None, *inputs, **options)
+    want = fused_inv_rope_fp8_quant(*inputs, **options)
+    for ours, stock in list(zip(got, want, strict=True))[: 1 + quantize]:
+        assert (ours.dtype, ours.shape, ours.stride()) == (stock.dtype, stock.shape, stock.stride())
+        assert differing(ours, stock) < MOST_DIFFERING

@@ -15,7 +15,8 @@ import attnprep
 from attnprep.vllm import seams
 
 DIGESTS = Path(__file__).with_name("seams.json")
-TABLES = ("START", "MEMORY", "ALLOCATION", "WARM_UP", "DEEPSEEK_V4", "DEEPSEEK_V32", "PLANS")
+TABLES = {n: v for n, v in vars(seams).items() if isinstance(v, dict) and not n.startswith("_")}
+del TABLES["OVERRIDES"]
 
 
 def digest(place):
@@ -24,23 +25,26 @@ def digest(place):
     stock = getattr(owner, name)
     stock = inspect.unwrap(getattr(stock, "_stock", stock))
     parts = [stock] if inspect.isclass(owner) else [owner, inspect.getmodule(stock)]
+    return _hashed(*parts)
+
+
+def _hashed(*parts):
     source = "".join(map(inspect.getsource, parts))
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def digests():
-    places = {place for table in TABLES for place in getattr(seams, table)}
+    places = {place for table in TABLES.values() for place in table}
     places |= {f"{base}.{name}" for base, (_, names) in seams.OVERRIDES.items() for name in names}
-    return {place: digest(place) for place in sorted(places)}
+    found = {place: digest(place) for place in sorted(places)}
+    return found | {place: _hashed(pkgutil.resolve_name(place)) for place in seams.RELIED_ON}
 
 
 def test_vllms_side_is_as_it_was_read():
     assert digests() == json.loads(DIGESTS.read_text())
 
 
-def test_every_table_and_override_is_listed():
-    tables = {n for n, v in vars(seams).items() if isinstance(v, dict) and not n.startswith("_")}
-    assert tables == {*TABLES, "OVERRIDES"}
+def test_every_override_is_listed():
     for base, (ours, names) in seams.OVERRIDES.items():
         stock, ours = pkgutil.resolve_name(base), pkgutil.resolve_name(ours)
         overridden = {

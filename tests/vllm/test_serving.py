@@ -1,5 +1,6 @@
 """Stock vLLM and the plugin give the same answers, also after a kill."""
 
+import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,9 @@ from rig import FP8, ask, gap
 PROMPT = text(300, 0)
 # V3.2 takes vLLM's path for many heads, and GLM-5 that for few.
 ENV = {"v32": {"NO_GPU_GATHERS": "1"}}
+# These operations only ever share a launch.
+TOP_K = "select_top_k|global_topk|remap_indices|clear_indices"
+MAPS = {"v4": ["combine_topk_window", "global_topk"]}
 
 
 def scores(server):
@@ -44,12 +48,17 @@ def test_matches_stock_and_restarts_warm(rig, family):
     assert gap([hit], [cold]) < mean_gap(wrong, stock) / 20
     before = rig.published()
 
-    with rig.ours(model, FP8, **env) as server:
-        warm = ask(server.ready(), PROMPT)
+    launches = rig.folder / "launches"
+    with rig.ours(model, FP8, **env, NO_GPU_LAUNCHES=str(launches)) as server:
+        server.ready()
+        launches.write_text("")
+        warm = ask(server, PROMPT)
         assert f"warm start, with {len(before)} of" in server.log()
     # Any loss of V4's state at the prefix's end would show in the log-probabilities.
     assert warm.cached == 256
     assert warm == cold
+    mapping = {line for line in launches.read_text().splitlines() if re.search(TOP_K, line)}
+    assert mapping == {f"select_top_k {map}" for map in MAPS.get(family, ["remap_indices"])}
     # Warm-up has run, and has changed nothing.
     assert before.items() <= rig.published().items()
     assert rig.metrics("attnprep_faults") == {}

@@ -7,12 +7,13 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from no_gpu import kernels
+from no_gpu import kernels, watch
 
 
 class NoGpuWorker(CPUWorker):
     def __init__(self, *args, **kwargs):
         kernels.install()
+        watch.install()
         super().__init__(*args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, *args, **kwargs):

@@ -1,6 +1,7 @@
 """The kernels of DeepSeek-V4, behind the signatures of vLLM's."""
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,43 @@ from vllm.forward_context import get_forward_context
 from attnprep import ops
 from attnprep.vllm import kernels, seams
 from attnprep.vllm.kernels import Stock
+from attnprep.vllm.top_k import Map, of_this_pass
+
+_UNSELECTED_RATIO = 128  # Its layers see all rows.
+
+
+def _global_topk(
+    indices: Tensor, requests: Tensor, block_table: Tensor, view: Any, valid: Tensor
+) -> Map:
+    return Map(
+        ops.global_topk(
+            indices=indices,
+            token_to_request=requests[: len(indices)],
+            block_table=block_table,
+            view=view,
+            valid=valid,
+        )
+    )
+
+
+def _combined(
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    gather_lens: Tensor,
+    window: int,
+    ratio: int,
+    request_rows: int,
+    window_offset: int,
+) -> dict[str, Any]:
+    return {
+        "query_starts": query_starts,
+        "seq_lens": seq_lens,
+        "gather_lens": gather_lens,
+        "window": window,
+        "ratio": ratio,
+        "request_rows": request_rows,
+        "window_offset": window_offset,
+    }
 
 
 class Kernels(kernels.Kernels):
@@ -25,39 +63,94 @@ class Kernels(kernels.Kernels):
         self._requests: dict[Any, Tensor] = collections.defaultdict(  # By builder.
             lambda: torch.zeros(tokens, dtype=torch.int32, device=self._device)
         )
+        self._held: list[ops.Op] = []  # A layer's operations, until its projections have joined.
+        layers = [module for module in self._modules if hasattr(module, "swa_cache_layer")]
+        self._indexed = {a.indexer.indexer_op: a for a in layers if a.indexer is not None}
 
     @staticmethod
     def encoding(layer: Any, format: str) -> dict[str, Any]:
         ratio_4 = format == "kv584" and getattr(layer, "compress_ratio", 1) == 4
         return {"scale_rule": "pow2_scale"} if ratio_4 else {}  # As vLLM's CuTe compressor.
 
+    def norm(self, stock: Stock, layer: Any, first: Tensor) -> tuple[Tensor, None, Tensor]:
+        """The KV's norm is left to its insert."""
+        q_c, kv = first.split([layer.q_lora_rank, layer.head_dim], 1)
+        out = q_c.new_empty(q_c.shape)
+        self._launch(ops.rms_norm(x=q_c, weight=layer.q_norm.weight, eps=layer.eps, out=out))
+        return out, None, kv
+
     def insert(
         self, stock: Stock, layer: Any, q: Tensor, kv: Tensor, positions: Tensor, metadata: Any
     ) -> Any:
         if not isinstance(metadata, dict):  # A dummy run.
             return stock(layer, q, kv, positions, metadata)
-        name = layer.swa_cache_layer.prefix
-        q_out = q.new_empty(len(q), layer.padded_heads, q.shape[-1])
-        self._launch(
+        name, heads = layer.swa_cache_layer.prefix, layer.padded_heads
+        q_out = q if q.shape[1] == heads else q.new_empty(len(q), heads, q.shape[2])
+        self._held.append(
             ops.qnorm_rope_kv_insert(
                 q=q,
                 kv=kv,
+                kv_norm_weight=layer.kv_norm.weight,
                 positions=positions,
                 slots=metadata[name].slot_mapping[: len(q)],
                 rope_table=self._table(layer.rotary_emb.cos_sin_cache),
                 eps=layer.eps,
                 view=self._views[name],
-                padded_heads=layer.padded_heads,
+                padded_heads=heads,
                 q_out=q_out,
             )
         )
         return q_out
 
+    def attend(self, stock: Stock, *args: Any) -> None:
+        """By now vLLM's side streams have joined, so all that was held can share a launch."""
+        if self._held:
+            self._launch(*self._held)
+            self._held.clear()
+        stock(*args)
+
+    def unrotate(
+        self,
+        stock: Stock,
+        attention: Tensor,
+        positions: Tensor,
+        table: Tensor,
+        *,
+        n_groups: int,
+        heads_per_group: int,
+        quant_group_size: int,
+        tma_aligned_scales: bool,
+        quantize: bool,
+        **_: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        tokens, width = len(attention), heads_per_group * attention.shape[2]
+        dtype = torch.float8_e4m3fn if quantize else attention.dtype
+        values, scales = attention.new_empty(n_groups, tokens, width, dtype=dtype), None
+        if quantize:
+            each, dtype = (4, torch.int32) if tma_aligned_scales else (1, torch.float32)
+            words = width // quant_group_size // each
+            scales = attention.new_empty(n_groups, words, tokens + -tokens % 4, dtype=dtype)
+        self._launch(
+            ops.unrotate_output(
+                attention=attention,
+                positions=positions,
+                rope_table=self._table(table),
+                group_heads=heads_per_group,
+                scale_group=quant_group_size if quantize else None,
+                packed_scales=quantize and tma_aligned_scales,
+                bf16=not quantize,
+                valid=self._valid(tokens),
+                values_out=values,
+                scales_out=scales,
+            )
+        )
+        return values.transpose(0, 1), None if scales is None else scales.permute(2, 0, 1)[:tokens]
+
     def index_query(
         self, stock: Stock, indexer: Any, positions: Tensor, q: Tensor, rotary: Any, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         outputs = kernels.index_query_outputs(q)
-        self._launch(
+        self._held.append(
             ops.index_query(
                 q=q,
                 weights=weights,
@@ -81,7 +174,7 @@ class Kernels(kernels.Kernels):
             return
         state = metadata[compressor.state_cache.prefix]
         tokens = len(state.token_to_req_indices)
-        self._launch(
+        self._held.append(
             ops.compress(
                 kv_score=kv_score[:tokens],
                 ape=compressor.ape,
@@ -104,6 +197,41 @@ class Kernels(kernels.Kernels):
             )
         )
 
+    def index(self, stock: Stock, indexer: Any, *args: Any) -> Any:
+        metadata = get_forward_context().attn_metadata
+        if isinstance(metadata, dict):
+            layer, known = self._indexed[indexer], of_this_pass("expected")
+            window, pages = metadata[layer.swa_cache_layer.prefix], metadata[layer.prefix]
+            if (key := (id(window), id(pages))) not in known:
+                known[key] = list(self._expected(layer, window, pages))
+            own = metadata[indexer.k_cache.prefix]
+            indexer.skip_topk_buffer_clear = self.top_k.begin(own, known[key])
+        return stock(indexer, *args)
+
+    def _expected(self, layer: Any, window: Any, pages: Any) -> Iterator[Map]:
+        """What the layer will pass to `global_topk` and `combine`."""
+        top_k, ratio, first = layer.topk_indices_buffer, layer.compress_ratio, window.num_decodes
+        if decodes := window.num_decode_tokens:
+            yield _global_topk(
+                top_k[:decodes],
+                window.token_to_req_indices,
+                pages.block_table[:first],
+                self._by_rows[pages.block_size // ratio],
+                window.is_valid_token[:decodes],
+            )
+        for a, b, offset, rows in window.get_prefill_chunk_plan(
+            ratio, layer.PREFILL_CHUNK_SIZE, has_compressed=True
+        ):
+            starts = slice(first + a, first + b + 1)
+            tokens = window.query_start_loc_cpu[starts].tolist()
+            fields = _combined(
+                window.query_start_loc[starts],
+                window.prefill_seq_lens[a:b],
+                window.prefill_gather_lens[a:b],
+                *(layer.window_size, ratio, rows, offset),
+            )
+            yield Map(ops.combine_topk_window(indices=top_k[tokens[0] : tokens[-1]], **fields))
+
     def global_topk(
         self,
         stock: Stock,
@@ -113,19 +241,8 @@ class Kernels(kernels.Kernels):
         block_size: int,
         valid: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        slots, lengths = indices.new_empty(indices.shape), kernels.lengths_for(indices)
-        self._launch(
-            ops.global_topk(
-                indices=indices,
-                token_to_request=requests[: len(indices)],
-                block_table=block_table,
-                view=self._by_rows[block_size],
-                valid=valid,
-                slots_out=slots,
-                lengths_out=lengths,
-            )
-        )
-        return slots, lengths
+        view = self._by_rows[block_size]
+        return self.top_k.mapped(_global_topk(indices, requests, block_table, view, valid))
 
     def gather(
         self,
@@ -166,20 +283,13 @@ class Kernels(kernels.Kernels):
         out: tuple[Tensor, Tensor],
         **_: Any,
     ) -> tuple[Tensor, Tensor]:
-        self._launch(
-            ops.combine_topk_window(
-                **({"indices": indices} if top_k else {"tokens": len(indices)}),
-                query_starts=query_starts,
-                seq_lens=seq_lens,
-                gather_lens=gather_lens,
-                ratio=ratio,
-                window=window,
-                request_rows=request_rows,
-                window_offset=window_offset,
-                indices_out=out[0],
-                lengths_out=out[1],
-            )
+        fields = _combined(
+            query_starts, seq_lens, gather_lens, window, ratio, request_rows, window_offset
         )
+        if top_k and ratio != _UNSELECTED_RATIO:
+            return self.top_k.mapped(Map(ops.combine_topk_window(indices=indices, **fields)))
+        fields |= {"indices": indices} if top_k else {"tokens": len(indices)}
+        self._launch(ops.combine_topk_window(**fields, indices_out=out[0], lengths_out=out[1]))
         return out
 
     def build(

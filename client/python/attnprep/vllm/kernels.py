@@ -9,6 +9,7 @@ from vllm.forward_context import get_forward_context
 from attnprep import ops
 from attnprep.v1 import view_pb2
 from attnprep.vllm.pages import Pages
+from attnprep.vllm.top_k import TopK
 
 Stock = Callable[..., Any]
 
@@ -27,13 +28,14 @@ class Kernels:
         self._pages = pages
         self._device = pages.cache.client.device
         self._launch = launch
+        self.top_k = TopK(config, launch)
         self._views = {name: pages.cache.view(name) for name in pages.tensors}
         self._by_place = {_place(t): self._views[name] for name, t in pages.tensors.items()}
         # An index map needs only a view's geometry, and all views have the same number of pages.
         self._by_rows = {t.shape[-2]: self._views[name] for name, t in pages.tensors.items()}
         # The tuned kernels take fp32 tables. These are made here, outside any graph's capture.
-        modules: list[Any] = [module for model in models for module in model.modules()]
-        tables = {m.cos_sin_cache for m in modules if hasattr(m, "cos_sin_cache")}
+        self._modules: list[Any] = [module for model in models for module in model.modules()]
+        tables = {m.cos_sin_cache for m in self._modules if hasattr(m, "cos_sin_cache")}
         self._tables: dict[torch.Tensor, torch.Tensor] = {t: t.float() for t in tables}
 
     def _view(self, pages: torch.Tensor) -> view_pb2.ViewRef:
@@ -71,10 +73,6 @@ class Kernels:
 def _place(pages: torch.Tensor) -> tuple[int, ...]:
     """V4's groups overlay each other, so an address alone does not tell their views apart."""
     return pages.data_ptr(), pages.shape[-2], pages.shape[-1]
-
-
-def lengths_for(indices: torch.Tensor) -> torch.Tensor:
-    return indices.new_empty(len(indices))
 
 
 def index_query_outputs(q: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,19 +14,12 @@ from attnprep import errors, ops
 # The fields whose tensors PyTorch allocates anew in each pass. A plan's addresses are fixed before
 # the second, so these go through buffers of its own. All other tensors must stay where they are.
 _INPUTS = frozenset(
-    ["q", "kv", "x", "latent", "k_rope", "k", "q_nope", "q_rope", "weights", "kv_score"]
+    {"q", "kv", "x", "latent", "k_rope", "k", "q_nope", "q_rope", "weights", "kv_score"}
+    | {"scores", "lengths", "attention"}
 )
 _OUTPUTS = frozenset(
-    [
-        "out",
-        "q_out",
-        "latent_out",
-        "k_rope_out",
-        "values_out",
-        "weights_out",
-        "slots_out",
-        "lengths_out",
-    ]
+    {"out", "q_out", "latent_out", "k_rope_out", "values_out", "scales_out", "weights_out"}
+    | {"slots_out", "lengths_out"}
 )
 
 
@@ -34,10 +28,11 @@ class Buffers:
 
     def __init__(self, client: attnprep.Client) -> None:
         self._client = client
-        self._largest: dict[tuple[str, str], torch.Tensor] = {}
+        self._largest: dict[tuple[int, str], torch.Tensor] = {}
 
-    def like(self, kind: str, field: str, tensor: torch.Tensor) -> torch.Tensor:
-        key = kind, field
+    def like(self, place: int, field: str, tensor: torch.Tensor) -> torch.Tensor:
+        """For the operation at that place within its stage."""
+        key = place, field
         if key not in self._largest or len(self._largest[key]) < tensor.nbytes:
             self._largest[key] = self._client.empty(tensor.nbytes, dtype=torch.uint8)
         return self._largest[key][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
@@ -62,7 +57,9 @@ class Recording:
 
     def build(self, buffers: Buffers) -> None:
         for noted in self._noted:
-            fixed = [_replaced(op, lambda f, t, op=op: buffers.like(op.kind, f, t)) for op in noted]
+            fixed = [
+                _replaced(op, functools.partial(buffers.like, n)) for n, op in enumerate(noted)
+            ]
             self._stages.append((fixed, self.plan.add(*fixed)))
         self.plan.build()
 
@@ -76,7 +73,7 @@ class Recording:
         pairs = [
             (name, op.fields[name], planned.fields[name])
             for op, planned in zip(launch, fixed, strict=True)
-            for name in op.fields
+            for name in _moving(op)
         ]
         for name, given, buffer in pairs:
             if name in _INPUTS:
@@ -87,8 +84,12 @@ class Recording:
                 given.copy_(buffer)
 
 
+def _moving(op: ops.Op) -> list[str]:
+    return [n for n, value in op.fields.items() if n in _INPUTS | _OUTPUTS and value is not None]
+
+
 def _replaced(op: ops.Op, make: Any) -> ops.Op:
-    moved = {name: make(name, op.fields[name]) for name in op.fields.keys() & (_INPUTS | _OUTPUTS)}
+    moved = {name: make(name, op.fields[name]) for name in _moving(op)}
     return ops.Op(op.kind, {**op.fields, **moved})
 
 

@@ -5,6 +5,7 @@ function as its first argument. tests/vllm/test_seams.py fails when vLLM's side 
 """
 
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -15,6 +16,8 @@ from attnprep import errors
 TESTED_VERSIONS = ("0.36",)
 
 _V4 = "vllm.models.deepseek_v4"
+_V32 = "vllm.models.deepseek_v32"
+_LAYERS = "vllm.model_executor.layers"
 _MLA = "vllm.v1.attention.backends.mla"
 _GPU = "vllm.v1.worker.gpu"
 
@@ -26,10 +29,18 @@ MEMORY = {"vllm.v1.worker.gpu_worker:request_memory": "request_memory"}
 ALLOCATION = {f"{_GPU}.attn_utils:allocate_kv_cache": "allocate_kv_cache"}
 WARM_UP = {f"{_GPU}.warmup:_WarmupBlockIds.alloc": "warm_up_blocks"}
 
-_INDEXER = {"vllm._custom_ops:cp_gather_indexer_k_quant_cache": "gather_index_keys"}
+_INDEXER = {
+    "vllm._custom_ops:cp_gather_indexer_k_quant_cache": "gather_index_keys",
+    f"{_LAYERS}.indexer_topk:SparseIndexerTopk.forward": "top_k.decode",
+    f"{_LAYERS}.indexer_topk:SparseIndexerTopk.forward_prefill": "top_k.prefill",
+}
 
 # In `deepseek_v4.Kernels`, once the service's pages are bound.
 DEEPSEEK_V4 = _INDEXER | {
+    f"{_V4}.attention:DeepseekV4Attention._split_qkv_and_norm": "norm",
+    f"{_V4}.attention:DeepseekV4Attention._sparse_indexer_and_attn": "attend",
+    f"{_V4}.nvidia.ops.o_proj:fused_inv_rope_fp8_quant": "unrotate",
+    f"{_LAYERS}.sparse_attn_indexer:SparseAttnIndexer.forward": "index",
     f"{_V4}.attention:DeepseekV4Attention._fused_qnorm_rope_kv_insert": "insert",
     f"{_V4}.attention:DeepseekV4Indexer._q_rope_quant": "index_query",
     f"{_V4}.compressor:DeepseekCompressor.forward": "compress",
@@ -47,15 +58,16 @@ DEEPSEEK_V4 = _INDEXER | {
 
 # In `deepseek_v32.Kernels`, likewise. GLM-5 has the same layers.
 DEEPSEEK_V32 = _INDEXER | {
-    "vllm.models.deepseek_v32.attention:fused_norm_rope": "norm_rope",
-    "vllm.models.deepseek_v32.attention:fused_q": "queries",
+    f"{_V32}.attention:DeepseekV32Attention.forward": "forward",
+    f"{_V32}.attention:DeepseekV32Attention._forward_sparse_mqa": "attend",
+    f"{_V32}.attention:sparse_attn_indexer": "index",
     "vllm._custom_ops:concat_mla_q": "pack_query",
     "vllm._custom_ops:cp_gather_and_upconvert_fp8_kv_cache": "gather_packed",
     "vllm._custom_ops:gather_and_maybe_dequant_cache": "gather_context",
     f"{_MLA}.flashmla_sparse:triton_convert_req_index_to_global_index": "remap",
-    f"{_MLA}.index_group:triton_convert_req_index_to_global_index": "remap",
-    "vllm.model_executor.layers.attention.sparse_mla_attention"
-    ":triton_convert_req_index_to_global_index": "remap",
+    f"{_LAYERS}.attention.sparse_mla_attention:triton_convert_req_index_to_global_index": "remap",
+    f"{_LAYERS}.attention.sparse_mla_attention"
+    ":SparseMLACommonImpl._convert_logical_to_physical_topk": "remap_for_group",
 }
 
 # In `graphs.Graphs`, if the kernels of decode steps run in the service.
@@ -64,6 +76,13 @@ PLANS = {
     f"{_GPU}.cudagraph_utils:CudaGraphManager.run_fullgraph": "run_fullgraph",
     f"{_GPU}.async_utils:AsyncOutput.get_output": "get_output",
 }
+
+# Code that stays vLLM's, but in whose order and arguments the replacements trust.
+RELIED_ON = (
+    f"{_LAYERS}.sparse_attn_indexer",
+    f"{_V4}.attention",
+    f"{_V32}.common.kernels",
+)
 
 # Classes of vLLM, each with the class of ours that is laid over it, and the methods overridden.
 OVERRIDES = {
@@ -132,7 +151,7 @@ def install(table: Mapping[str, str], replacements: object) -> ExitStack:
     for place, replacement in table.items():
         owner, name = locate(place)
         stock = getattr(owner, name)
-        setattr(owner, name, _Replacement(stock, getattr(replacements, replacement)))
+        setattr(owner, name, _Replacement(stock, operator.attrgetter(replacement)(replacements)))
         undo.callback(setattr, owner, name, stock)
     return undo
 

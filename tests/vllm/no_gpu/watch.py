@@ -1,0 +1,17 @@
+"""Lets a test see into the worker, through the files that the environment names."""
+
+import os
+
+import attnprep
+
+
+def install():
+    if path := os.environ.get("NO_GPU_LAUNCHES"):
+        launch = attnprep.InProcess.launch
+
+        def logged(self, *ops):
+            with open(path, "a") as file:
+                print(*(op.kind for op in ops), file=file)
+            launch(self, *ops)
+
+        attnprep.InProcess.launch = logged
