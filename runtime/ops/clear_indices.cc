@@ -7,7 +7,8 @@ namespace {
 const bool kClearIndices = RegisterCheck([](const v1::ClearIndices& op, Checker& c) {
   Size tokens = Size::Tokens(), columns("columns", kMaxColumns);
   c.Require(Given(op.indices_out()), "indices_out", "is missing");
-  const Bound out = c.Out("indices_out", op.indices_out(), {kInt32}, {tokens, columns});
+  const Bound out =
+      c.Out("indices_out", op.indices_out(), {kInt32}, {tokens, columns}, Checker::kElements);
   if (out.data) c.Emit(kernels::ClearIndices{*tokens, *columns, out.rows()});
 });
 

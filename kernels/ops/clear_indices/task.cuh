@@ -16,10 +16,13 @@ struct ClearIndicesTask : Task<ClearIndices> {
 
   ATTNPREP_DEVICE void Run(const Context&, uint32_t token) const {
     int32_t* row = p.out.At<int32_t>(token);
-    const int32_t whole = p.columns / 4 * 4, thread = threadIdx.x;
-    for (int32_t column = 4 * thread; column < whole; column += 4 * kThreads)
+    // The columns from `first` to `end` are whole vectors of four.
+    const int32_t first = Min<int32_t>(-reinterpret_cast<uintptr_t>(row) / 4 % 4, p.columns);
+    const int32_t end = first + (p.columns - first) / 4 * 4, thread = threadIdx.x;
+    for (int32_t column = first + 4 * thread; column < end; column += 4 * kThreads)
       Write(row + column, uint4{~0u, ~0u, ~0u, ~0u});
-    WriteIf(whole + thread < p.columns, row + whole + thread, kNone);
+    WriteIf(thread < first, row + thread, kNone);
+    WriteIf(end + thread < p.columns, row + end + thread, kNone);
   }
 };
 
