@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "base/round.h"
 #include "base/text.h"
 #include "runtime/cuda/requirements.h"
@@ -77,6 +78,18 @@ struct PinnedSharedMemory final : Memory {
   std::unique_ptr<Memory> pin;
 };
 
+// A handle can be opened many times. But CUDA calls it "already mapped" while another thread of the
+// process is opening or closing the same memory.
+cudaError_t OpenIpc(const cudaIpcMemHandle_t& handle, void** data) {
+  const absl::Time deadline = absl::Now() + absl::Seconds(2);
+  while (true) {
+    const cudaError_t error = cudaIpcOpenMemHandle(data, handle, cudaIpcMemLazyEnablePeerAccess);
+    if (error != cudaErrorAlreadyMapped || absl::Now() > deadline) return error;
+    cudaGetLastError();
+    absl::SleepFor(absl::Milliseconds(2));
+  }
+}
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(const Gpu& gpu, const cudaDeviceProp& properties) : gpu_(gpu), card_(properties) {
@@ -130,8 +143,7 @@ class CudaDevice final : public Device {
     }
     gpu_.Use();
     void* data = nullptr;
-    const absl::Status opened = CudaStatus(
-        cudaIpcOpenMemHandle(&data, ipc, cudaIpcMemLazyEnablePeerAccess), "cudaIpcOpenMemHandle");
+    const absl::Status opened = CudaStatus(OpenIpc(ipc, &data), "cudaIpcOpenMemHandle");
     if (!opened.ok()) return OpenError(opened);
     const std::span<std::byte> range = AllocationAt(data);
     const uint64_t bytes =
