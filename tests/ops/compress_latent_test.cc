@@ -49,9 +49,15 @@ class LatentSequence {
     Settings settings = fixed_;
     if (ratio_ > 1) settings.emplace_back("state.slots", box_.Integers(kInt64, positions));
     positions.push_back(end);
+    // One number for all. A token that took its neighbour for another request's would race with the
+    // saving of that one's state.
+    v1::Tensor requests = box_.Integers(kInt32, {0});
+    requests.set_shape(0, tokens);
+    requests.clear_strides();
+    requests.add_strides(0);
     settings.insert(settings.end(), {{"kv_score", box_.Floats(kFp32, {tokens, width}, rows)},
                                      {"positions", box_.Integers(kInt64, positions)},
-                                     {"token_to_request", box_.Integers(kInt32, Ints(tokens))},
+                                     {"token_to_request", requests},
                                      {"slots", box_.Integers(kInt64, slots)}});
     return box_.Decode(box_.Run("compress_latent", settings).at("latent_out"));
   }

@@ -86,8 +86,9 @@ void Sandbox::RunOnCuda(const kernels::Program& program, const kernels::Context&
   Send(next, copies.data(), copies.size() * sizeof(LateCopy));
   Cuda(LaunchLateCopies(reinterpret_cast<const LateCopy*>(next), copies.size()));
   Cuda(kernels::LaunchOnCuda(program, context, nullptr));
-  // An empty program would let the copies back race with the copies in.
-  if (program->groups.empty()) Cuda(cudaDeviceSynchronize());
+  // An empty program would let the copies back race with the copies in. And a kernel that does not
+  // wait can overtake any kernel's stores if they queue behind thousands of counted faults.
+  if (program->groups.empty() || options_.wild) Cuda(cudaDeviceSynchronize());
   Cuda(LaunchEarlyCopiesBack(reinterpret_cast<const LateCopy*>(next), copies.size()));
   auto copy = copies.begin();
   for (const uint64_t id : in_use_) {
