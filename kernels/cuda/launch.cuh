@@ -27,6 +27,7 @@ struct Task {
   static constexpr int kThreads = kBlockThreads;
   static constexpr int kRegisters = 64;            // At most, for each thread.
   static constexpr int kSpecializedRegisters = 0;  // The same when specialized, if it differs.
+  static constexpr int kSharedBytes = 0;           // For DynamicShared.
 
   // Whether this task is the one for `p`, where an operation has several.
   static bool Takes(const P&) { return true; }
@@ -40,6 +41,15 @@ struct Task {
   uint32_t cluster = 1;  // A task with clusters must come first in its launch.
   P p = {};
 };
+
+// For more than the 48 KB that a kernel can declare.
+template <typename T>
+ATTNPREP_DEVICE T& DynamicShared() {
+  extern __shared__ uint4 dynamic_shared[];
+  // Or its address is worked out again and again, from a slow special register.
+  const uint32_t address = PinInRegister(__cvta_generic_to_shared(dynamic_shared));
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
 
 inline uint32_t PrefetchWarps(int32_t tokens) { return tokens <= kFewTokens ? tokens : 0; }
 inline uint32_t BlocksOfWarps(int64_t warps, int threads = kBlockThreads) {
@@ -66,6 +76,7 @@ template <typename... Tasks>
 struct Arguments : Header<sizeof...(Tasks)>, Holder<Tasks>... {
   static constexpr int kThreads = std::max({Tasks::kThreads...});
   static constexpr int kBlocksPerSm = 65536 / (std::max({Tasks::kRegisters...}) * kThreads);
+  static constexpr int kSharedBytes = std::max({Tasks::kSharedBytes...});
   static_assert(((Tasks::kThreads == kThreads) && ...));
 
   ATTNPREP_DEVICE void Prefetch(uint32_t warp) const {
@@ -127,6 +138,11 @@ template <typename... Tasks>
 cudaError_t LaunchTasks(const LaunchTarget& to, const Tasks&... tasks) {
   using A = Arguments<Tasks...>;
   (void)kRegistered<A>;
+  if constexpr (A::kSharedBytes > 0) {
+    if (const cudaError_t error = cudaFuncSetAttribute(
+            Kernel<A>, cudaFuncAttributeMaxDynamicSharedMemorySize, A::kSharedBytes))
+      return error;
+  }
 
   const uint32_t cluster = std::max({tasks.cluster...});
   const uint32_t prefetch_warps = std::max<uint32_t>((tasks.prefetch_warps + ...), A::kConcludes);
@@ -138,6 +154,7 @@ cudaError_t LaunchTasks(const LaunchTarget& to, const Tasks&... tasks) {
   attributes[1].val.clusterDim = {cluster, 1, 1};
   const cudaLaunchConfig_t config = {.gridDim = static_cast<uint32_t>(RoundUp(blocks, cluster)),
                                      .blockDim = A::kThreads,
+                                     .dynamicSmemBytes = A::kSharedBytes,
                                      .stream = to.stream,
                                      .attrs = attributes,
                                      .numAttrs = cluster > 1 ? 2u : 1u};

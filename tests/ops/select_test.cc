@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "kernels/ops/all.h"
+#include "kernels/ops/select_top_k/sample.h"
 #include "tests/ops/ranking.h"
 #include "tests/ops/sandbox.h"
 
@@ -180,6 +181,8 @@ constexpr std::pair<const char*, Pattern> kPatterns[] = {
     {"rising", [](int64_t i, double) { return i - 100.0; }},
     {"falling", [](int64_t i, double) { return 100.0 - i; }},
     {"zeros", [](int64_t, double x) { return x > 2.5 ? 1 : std::copysign(0.0, x); }},
+    {"outliers", [](int64_t i, double x) { return i % 50 == 0 ? x * 0x1p20 : x; }},
+    {"few values", [](int64_t, double x) { return std::round(4 * x); }},
     {"not finite",
      [](int64_t, double x) { return x > 2.8   ? double{INFINITY}
                                     : x > 1.5 ? -INFINITY
@@ -229,23 +232,34 @@ void ExpectPlainSort(const std::string& device, Pattern pattern, v1::DataType dt
   EXPECT_EQ(box.faults(), (nans > 0 ? Faults{{"non_finite", nans}} : Faults{}));
 }
 
-// The GPU changes its method at 4,096 scores and at each 8,192, and splits a row by the number of
-// tokens. The CPU has one method.
+// The GPU changes its method at 6,144 scores, and splits a longer row by the number of tokens. The
+// CPU has one method.
 TEST_P(SelectTest, HardScoresGiveWhatASortGives) {
   const bool cuda = GetParam() == "cuda";
   Ints lengths = {0, 1, 2, 511, 512, 513, 2047, 2048, 2049, 4097};
-  if (cuda) lengths.insert(lengths.end(), {4096, 8185, 8191, 8192, 8193, 16385, 24577, 70001});
+  if (cuda) lengths.insert(lengths.end(), {4096, 6138, 6141, 6144, 6145, 16385, 24577, 70001});
   for (const auto& [name, pattern] : kPatterns) {
     for (const v1::DataType dtype : {kFp32, kBf16}) {
       SCOPED_TRACE(absl::StrCat(name, dtype == kBf16 ? " in bf16" : ""));
       ExpectPlainSort(GetParam(), pattern, dtype, lengths, {1, 512, 2048},
-                      cuda ? Ints{18, 40, 70} : Ints{10});
+                      cuda ? Ints{18, 70, 140} : Ints{10});
     }
   }
 }
 
 TEST_P(SelectTest, AMillionScores) {
-  ExpectPlainSort(GetParam(), kPatterns[0].second, kFp32, {1 << 20}, {2048}, {1, 70});
+  ExpectPlainSort(GetParam(), kPatterns[0].second, kFp32, {1 << 20}, {2048}, {1, 140});
+}
+
+TEST_P(SelectTest, ARowWhoseSampleIsItsBestPart) {
+  constexpr int64_t kLength = 40'001;
+  const Pattern pattern = [](int64_t i, double x) {
+    const kernels::Sample sample((kLength + 4) / 4);  // The row begins at column 1.
+    const uint32_t group = (i + 1) / 4, near = group / sample.step();
+    const bool sampled = sample.Group(near) == group || sample.Group(near - 1) == group;
+    return sampled ? x + 100 : x;
+  };
+  ExpectPlainSort(GetParam(), pattern, kFp32, {kLength}, {512, 2048}, {1, 140});
 }
 
 TEST_P(SelectTest, ARowThatLeavesTheScoresIsCutAndCounted) {

@@ -13,9 +13,9 @@ std::vector<int32_t> BestIndices(const SelectTopK& p, int32_t t, const SelectTop
   std::iota(indices.begin(), indices.end(), 0);
   if (!p.Selects(span.size)) return indices;
   std::vector<uint32_t> keys(indices.size());
-  uint32_t nans = 0;
-  for (const int32_t i : indices) keys[i] = p.KeyAt(t, span, i, nans, context);
-  context.CountIf(nans > 0, Fault::kNonFinite, nans);
+  SelectTopK::Faults faults;
+  for (const int32_t i : indices) keys[i] = p.KeyAt(t, span, i, faults);
+  faults.Count(context);
   std::erase_if(indices, [&](int32_t i) { return keys[i] == 0; });
   const int32_t top_k = std::min<int32_t>(p.top_k, indices.size());
   const auto before = [&](int32_t a, int32_t b) {

@@ -2,23 +2,15 @@
 #ifndef ATTNPREP_KERNELS_OPS_SELECT_TOP_K_MAP_ROW_CUH_
 #define ATTNPREP_KERNELS_OPS_SELECT_TOP_K_MAP_ROW_CUH_
 
-#include "kernels/ops/select_top_k/selector.cuh"
+#include "kernels/ops/select_top_k/block_scan.cuh"
+#include "kernels/ops/select_top_k/op.h"
 
 namespace attnprep::kernels::cuda {
 
-// Brings into L2 what MapRow will read for a token that sees `rows` rows.
-ATTNPREP_DEVICE void PrefetchTable(const BlockTable& table, int32_t request, uint32_t rows) {
-  constexpr uint32_t kLineEntries = 32;
-  const uint32_t column = threadIdx.x * kLineEntries;
-  if (table.Has(request) && column < table.width && column <= table.Column(rows))
-    Prefetch(table.Row(request) + column);
-}
-
-// A thread takes `kEach` neighbouring columns of each pass. `list` holds the row of p.indices.
+// A thread takes `kEach` neighbouring columns of each pass.
 // Threads may see an abort at different times, so the barriers depend on parameters alone.
 template <int kEach>
-ATTNPREP_DEVICE void MapRow(const IndexMap& p, int32_t t, const int32_t* list, BlockScan& scan,
-                            const Context& context) {
+ATTNPREP_DEVICE void MapRow(const IndexMap& p, int32_t t, BlockScan& scan, const Context& context) {
   using Mode = IndexMap::Target::Mode;
   const IndexMap::Token token = p.TokenAt(t, context);
   const IndexMap::Entries entries = p.EntriesOf(p.kind, t);
@@ -32,7 +24,7 @@ ATTNPREP_DEVICE void MapRow(const IndexMap& p, int32_t t, const int32_t* list, B
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int32_t j = first + i;
-      const int32_t listed = j < entries.listed ? list[j >> entries.shift] : kNone;
+      const int32_t listed = j < entries.listed ? entries.list[j >> entries.shift] : kNone;
       const int32_t entry = j < entries.listed ? IndexMap::ListedEntry(entries, j, listed)
                                                : IndexMap::RunEntry(entries, j);
       results[i] = target.mode == Mode::kEmpty ? kNone : entry;
@@ -59,7 +51,7 @@ ATTNPREP_DEVICE void MapRow(const IndexMap& p, int32_t t, const int32_t* list, B
     uint32_t count = 0;
 #pragma unroll
     for (const int32_t result : results) count += result >= 0;
-    const BlockScan::Sums sums = scan.Of(count);
+    const BlockScan::Sums sums = scan.OfThreads(count);
     int32_t at = p.compact ? valid + sums.before : first;
     valid += sums.total;
 #pragma unroll

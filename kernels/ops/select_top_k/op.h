@@ -18,6 +18,21 @@ struct SelectTopK {
   static constexpr int kMaxMaps = 2;  // Pools to tokens, and those to slots.
   static constexpr uint32_t kNanKey = 1;
 
+  // What reading entries has met. They may be read again, so the reader says when they count.
+  struct Faults {
+    uint32_t nans = 0;
+    uint32_t candidates = 0;  // Past the span.
+
+    ATTNPREP_HD void operator+=(const Faults& more) {
+      nans += more.nans;
+      candidates += more.candidates;
+    }
+    ATTNPREP_HD void Count(const Context& context) const {
+      context.CountIf(nans > 0, Fault::kNonFinite, nans);
+      context.CountIf(candidates > 0, Fault::kIndex, candidates);
+    }
+  };
+
   // The scores that a token chooses among.
   struct Span {
     int32_t first = 0;  // The column of index 0.
@@ -36,20 +51,26 @@ struct SelectTopK {
   Int32s starts;  // May be absent.
   Liveness live;
   Rows out;
-  // The index maps that follow, each of the result before it. They work row by row, so they share
-  // the selection's launch.
-  int map_count;
-  IndexMap maps[kMaxMaps];
   Divisor block;
   Rows candidates;  // May be absent.
   int32_t candidate_count;
   bool compact_scores;  // They are the candidates' alone, so `width` does not limit a span.
+  // The index maps that follow, each of the result before it. They work row by row, so they share
+  // the selection's launch.
+  int map_count;
+  IndexMap maps[kMaxMaps];
 
   // Keys are ordered as their scores are, and none is 0.
   ATTNPREP_HD static uint32_t KeyOf(float score) {
-    const uint32_t bits = score == 0 ? 0 : Bits(score);
-    const uint32_t flips = static_cast<int32_t>(bits) >> 31 | 0x80000000;
-    return score != score ? kNanKey : bits ^ flips;
+    const uint32_t bits = Bits(score);
+    const uint32_t key = bits >> 31 ? -bits : bits + 0x80000000;
+    return score != score ? kNanKey : key;
+  }
+  // Keys beyond the infinities' give those.
+  ATTNPREP_HD static float ScoreOf(uint32_t key) {
+    constexpr uint32_t kLeast = 0x00800000, kMost = -kLeast;
+    key = key < kLeast ? kLeast : Min(key, kMost);
+    return FromBits(key >> 31 ? key - 0x80000000 : -key);
   }
 
   ATTNPREP_HD Span SpanOf(int32_t t, const Context& context) const {
@@ -87,19 +108,18 @@ struct SelectTopK {
     return number * block.value() + block.Remainder(entry);
   }
 
-  // 0 for an entry without a score. It adds the NaNs that it reads to `nans`.
-  ATTNPREP_HD uint32_t KeyAt(int32_t t, const Span& span, int32_t entry, uint32_t& nans,
-                             const Context& context) const {
+  // 0 for an entry without a score.
+  ATTNPREP_HD uint32_t KeyAt(int32_t t, const Span& span, int32_t entry, Faults& faults) const {
     const auto read = [&](int32_t column) {
       const uint32_t key = KeyOf(ScoresOf(t, span)[column]);
-      nans += key == kNanKey;
+      faults.nans += key == kNanKey;
       return key;
     };
     const int32_t each = block.value();
     if (candidates.data) {
       const int64_t first = int64_t{candidates.At<int32_t>(t)[block.Quotient(entry)]} * each;
       const int32_t place = block.Remainder(entry);
-      context.CountIf((first >= span.size) & (place == 0), Fault::kIndex);
+      faults.candidates += (first >= span.size) & (place == 0);
       if (first < 0 || first + place >= span.size) return 0;
       return read(compact_scores ? entry : first + place);
     }
