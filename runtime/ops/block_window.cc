@@ -19,7 +19,7 @@ const bool kBlockWindowIndices = RegisterCheck([](const v1::BlockWindowIndices& 
   const int64_t columns = kernels::RoundUp(p.window + p.max_block, kDecodeColumns);
   c.Require(*tokens * columns <= kMaxRows, "slots_out", "has %d x %d entries, but the limit is %d",
             *tokens, columns, kMaxRows);
-  p.columns = kernels::Divisor(columns);
+  p.columns = columns;
   p.out =
       c.Out("slots_out", op.slots_out(), {kInt32}, {tokens, 1, columns}, Checker::kElements).rows();
   p.lengths = Int32sOut(c, "lengths_out", op.lengths_out(), tokens);

@@ -38,7 +38,7 @@ TEST_P(BlockWindowTest, FiveTokensAfter190SeePositions62To194) {
 
 void RandomBlocks(Sandbox& box) {
   const int requests = box.options().large ? 70 : box.Between(1, 4), width = 30;
-  const int window = box.UsualOr({128, 7, 60}), max_block = box.UsualOr({16, 5, 1});
+  const int window = box.UsualOr({128, 7, 60}), max_block = box.UsualOr({16, 5, 1, 40});
   const int page_rows = box.UsualOr({64, 16}), columns = (window + max_block + 63) / 64 * 64;
   const Ints table = box.Draw(requests * width, 0, 19);
   Ints positions, token_to_request, valid, want, lengths;

@@ -13,7 +13,7 @@ struct BlockWindow {
   int32_t tokens;
   int32_t window;
   int32_t max_block;
-  Divisor columns;  // At least window + max_block.
+  int32_t columns;  // At least window + max_block.
   Int64s positions;
   Int32s requests;
   Liveness live;
@@ -21,47 +21,53 @@ struct BlockWindow {
   Rows out;
   Vector<int32_t> lengths;
 
-  ATTNPREP_HD int32_t items() const { return tokens * columns.value(); }
-
-  // An item is one entry of `out`. A row's first also speaks for the row.
-  ATTNPREP_HD void Run(int32_t item, const Context& context) const {
-    const int32_t t = columns.Quotient(item), j = columns.Remainder(item);
-    const Span span = live(t) && !context.Aborted() ? SpanOf(t) : Span{};
-    const int32_t slot = j < span.count ? table.Find(requests[t], span.first + j) : kNone;
-    out.At<int32_t>(t)[j] = slot < 0 ? kNone : slot;
-    if (j == 0) lengths[t] = span.count;
-    CountIfFailed(slot, context);
-    CountIfFailed(span.status, context, j == 0);
-  }
-
- private:
-  struct Span {
-    int32_t first = 0;
-    int32_t count = 0;
-    int32_t status = kNone;  // Or why it is empty.
+  // What a token knows of its block. Each side is looked at for at most max_block tokens.
+  struct Block {
+    bool live;
+    int32_t request;
+    int64_t position;  // The token's.
+    int32_t before = 0;
+    int32_t after = 0;
+    bool consecutive = true;
   };
-
-  ATTNPREP_HD Span SpanOf(int32_t t) const {
-    const int32_t before = Neighbours(t, -1), size = before + 1 + Neighbours(t, 1);
-    if (size > max_block) return {.status = Failed(Fault::kLength)};
-    if (!table.Has(requests[t])) return {.status = Failed(Fault::kRequest)};
-    const int64_t start = positions[t - before];
-    bool consecutive = IsPosition(start) && IsPosition(start + size - 1);
-    for (int32_t i = 1; consecutive && i < size; ++i) {
-      consecutive = positions[t - before + i] == start + i;
-    }
-    if (!consecutive) return {.status = Failed(Fault::kPosition)};
-    const int32_t earlier = Min<int64_t>(start, window);
-    return {static_cast<int32_t>(start) - earlier, earlier + size};
+  ATTNPREP_HD Block BlockAt(int32_t t, const Context& context) const {
+    return {bool(live(t) & !context.Aborted()), requests[t], positions[t]};
   }
 
-  // How many tokens of its request adjoin token `t` on one side. It stops at max_block.
-  ATTNPREP_HD int32_t Neighbours(int32_t t, int32_t side) const {
-    int32_t n = 0;
-    for (int32_t u = t + side; n < max_block && u >= 0 && u < tokens; u += side, ++n) {
-      if (requests[u] != requests[t] || !live(u)) break;
+  // The token `distance` places from `t`.
+  struct Neighbour {
+    bool may_belong;
+    bool in_step;  // Its position is as far away as it is.
+  };
+  ATTNPREP_HD Neighbour NeighbourOf(int32_t t, const Block& block, int32_t distance) const {
+    const bool inside = static_cast<uint32_t>(t + distance) < static_cast<uint32_t>(tokens);
+    const int32_t u = inside ? t + distance : t;
+    return {bool(inside & (requests[u] == block.request) & live(u) & (distance >= -max_block) &
+                 (distance <= max_block)),
+            static_cast<uint64_t>(positions[u]) - static_cast<uint64_t>(block.position) ==
+                static_cast<uint64_t>(distance)};
+  }
+
+  // Writes the columns `j`, `j + step` and so on of a row. Column 0 also speaks for the row.
+  ATTNPREP_HD void WriteRow(int32_t t, const Block& block, int32_t j, int32_t step,
+                            const Context& context) const {
+    const int32_t size = block.before + 1 + block.after;
+    const int64_t start = static_cast<int32_t>(block.position) - int64_t{block.before};
+    const bool placed = block.consecutive & IsPosition(block.position) & IsPosition(start) &
+                        IsPosition(start + size - 1);
+    const int32_t status = size > max_block            ? Failed(Fault::kLength)
+                           : !table.Has(block.request) ? Failed(Fault::kRequest)
+                           : !placed                   ? Failed(Fault::kPosition)
+                                                       : kNone;
+    const int32_t earlier = Min<int64_t>(start, window);
+    const int32_t count = block.live & (status == kNone) ? earlier + size : 0;
+    if (j == 0) lengths[t] = count;
+    CountIfFailed(status, context, block.live & (j == 0));
+    for (; j < columns; j += step) {
+      const int32_t slot = table.Find(block.request, start - earlier + j, j < count);
+      out.At<int32_t>(t)[j] = slot < 0 ? kNone : slot;
+      CountIfFailed(slot, context);
     }
-    return n;
   }
 };
 
