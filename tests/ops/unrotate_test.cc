@@ -36,8 +36,11 @@ TEST_P(UnrotateTest, AWorkedExample) {
 }
 
 void Unrotate(Sandbox& box, int scale_group, bool packed) {
-  const int64_t tokens = box.options().large ? box.Between(257, 260) : box.Between(1, 6);
-  const int64_t groups = box.Between(1, 2), each = box.options().large ? 3 : box.OneOf({1, 3, 8});
+  // The GPU's warps take one head, two from 513 heads on, and four from 257 tokens on.
+  const bool large = box.options().large, usual = box.options().usual;
+  const int64_t tokens = large ? (usual ? 66 : 257) + box.Between(0, 3) : box.Between(1, 6);
+  const int64_t groups = box.Between(1, 2);
+  const int64_t each = large ? (usual ? 8 : 3) : box.OneOf({1, 3, 8});
   const int64_t heads = groups * each, width = each * 512, padded = (tokens + 3) / 4 * 4;
   const Ints position = box.Draw(tokens, 0, 49);
   const v1::Tensor table = box.RopeTable(50, box.UsualOr({kFp32, kBf16}));

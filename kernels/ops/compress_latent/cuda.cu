@@ -6,15 +6,23 @@ namespace attnprep::kernels::cuda {
 namespace {
 
 // One warp for each token, and then those that save state.
+template <int kRatio>
 struct CompressLatentTask : Task<CompressLatent> {
-  static constexpr int kRegisters = 128;  // For the values and scores of two tokens.
+  static constexpr int kRegisters = kRatio == 1 ? 64 : 96;  // For two tokens' values and scores.
 
   RowSaver saver;
 
   explicit CompressLatentTask(const Params& params)
       : Task{.prefetch_warps = PrefetchWarps(params.groups.tokens), .p = params},
-        saver(p.groups.ratio > 1 ? RowSaver(p.groups) : RowSaver()) {
+        saver(kRatio > 1 ? RowSaver(p.groups) : RowSaver()) {
     blocks = BlocksOfWarps(p.groups.tokens + saver.warps());
+  }
+
+  ATTNPREP_HD void Assume(Assumptions& assumptions) {
+    AssumeGroups(p.groups, kRatio, false, assumptions);
+    assumptions.Fp32(p.rope);
+    assumptions.Is(p.norm.weight.bf16, true);
+    if (kRatio == 1) assumptions.Is(p.groups.stamps, nullptr);
   }
 
   ATTNPREP_DEVICE void PrefetchFor(int32_t t) const {
@@ -27,7 +35,8 @@ struct CompressLatentTask : Task<CompressLatent> {
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const int32_t warp = GridWarp(block);
-    warp < p.groups.tokens ? Emit(warp, context) : saver.Run(p, context, warp - p.groups.tokens);
+    if (warp < p.groups.tokens) return Emit(warp, context);
+    if (kRatio > 1) saver.Run(p, context, warp - p.groups.tokens);
   }
 
  private:
@@ -40,21 +49,23 @@ struct CompressLatentTask : Task<CompressLatent> {
   }
 
   ATTNPREP_DEVICE void Emit(int32_t t, const Context& context) const {
+    // Its own row loads while the token finds out whether it emits, or else serves the next token.
+    const float* own = p.kv_score.At<float>(t);
+    KvRow row = Load(own);
+    const KvRow scores = kRatio > 1 ? Load(own + kKvWidth) : KvRow{};
+    if (kRatio > 1 && p.groups.tokens > kFewTokens) PrefetchRun(t, p.groups);
     const CompressLatent::Work work = p.WorkOf(t, context, Lane() == 0);
     // An abort can come between two lanes' looks, and the row needs all of them.
     if (!__all_sync(kAllLanes, work.to.values != nullptr))
       return KvRow::Packed{}.Store(p.latent_out.At(t));
-    const float* own = p.kv_score.At<float>(t);
-    KvRow row = Load(own);
-    const KvRow::Weights weight(p.norm.weight);
-    if (work.earlier) {
-      const KvRow scores = Load(own + kKvWidth);
+    if (kRatio > 1 && work.earlier) {
       const KvRow first = Load(work.earlier), first_scores = Load(work.earlier + kKvWidth);
       KvRow::Each([&](int i) {
         row.at(i) =
             CompressLatent::Pooled(first.at(i), first_scores.at(i), row.at(i), scores.at(i));
       });
     }
+    const KvRow::Weights weight(p.norm.weight);
     const Angles angles = KvRow::LoadAngles(p.rope, work.position);
     const bool finite = row.RmsNorm(p.norm.eps);
     row.Multiply(weight.Get());
@@ -73,7 +84,8 @@ struct CompressLatentTask : Task<CompressLatent> {
 }  // namespace
 
 int Launch(const CompressLatent& p, const LaunchTarget& to) {
-  return LaunchTasks(to, CompressLatentTask(p));
+  return p.groups.ratio == 1 ? LaunchSpecializedOrGeneral(to, CompressLatentTask<1>(p))
+                             : LaunchSpecializedOrGeneral(to, CompressLatentTask<2>(p));
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -38,14 +38,15 @@ struct UnrotateOutput {
   // Stores the scale of the head's `part`-th group. The last token also zeroes the padding after
   // it.
   ATTNPREP_HD void StoreScale(int32_t t, int32_t head, int32_t part, const Scale& scale) const {
-    const int32_t k = group_heads.Remainder(head) * (scale_group == 128 ? 4 : 16) + part;
-    float* words = scales.At<float>(group_heads.Quotient(head), packed_scales ? k / 4 : k);
-    const int32_t end = t + 1 < tokens ? t + 1 : (t | (kTokenMultiple - 1)) + 1;
-    for (int32_t u = t; u < end; ++u) {
+    const uint32_t k = group_heads.Remainder(head) * (scale_group == 128 ? 4 : 16) + part;
+    float* words = scales.At<float>(group_heads.Quotient(head), packed_scales ? k / 4 : k) + t;
+    const int32_t padding = t + 1 < tokens ? 0 : ~t & (kTokenMultiple - 1);
+    for (int32_t u = 0; u < kTokenMultiple; ++u) {
+      if (u > padding) break;
       if (packed_scales) {
-        reinterpret_cast<uint8_t*>(words + u)[k % 4] = u == t ? scale.Ue8m0() : 0;
+        reinterpret_cast<uint8_t*>(words + u)[k % 4] = u == 0 ? scale.Ue8m0() : 0;
       } else {
-        words[u] = u == t ? scale.value : 0;
+        words[u] = u == 0 ? scale.value : 0;
       }
     }
   }
