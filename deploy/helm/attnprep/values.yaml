@@ -28,7 +28,7 @@ gpu:
 caches: {}
 
 # Runs a keeper beside each sidecar, so that the caches outlive the sidecar's crash or upgrade.
-durable: false
+durable: true
 # With OnDelete, `helm upgrade` leaves the pods running, and you change their images in place.
 updateStrategy: RollingUpdate
 
