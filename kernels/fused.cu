@@ -35,6 +35,12 @@ bool Holds(const std::vector<const Op*>& ops) {
   return std::ranges::any_of(ops, [](const Op* op) { return std::holds_alternative<Params>(*op); });
 }
 
+// For a launch with two tasks of one type.
+template <typename T>
+struct Another : T {
+  using T::T;
+};
+
 // Beyond this, separate launches are faster: each gets the occupancy that suits it.
 constexpr uint64_t kMaxThreads = 1 << 20;
 
@@ -67,6 +73,8 @@ int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to) {
     result =
         TryFused<IndexKeyInsertTask<>, MlaInsertTask, RmsNormTask, ClearIndicesTask>(pending, to);
   }
+  if (!result) result = TryFused<RmsNormTask, QNormRopeKvInsertTask<2>>(pending, to);
+  if (!result) result = TryFused<RmsNormTask, Another<RmsNormTask>>(pending, to);
   if (!result && Holds<RotateQuery>(pending) && Holds<MlaInsert>(pending)) {
     result = TryFused<IndexKeyInsertTask<>, MlaInsertTask,
                       FewIndexQueriesTask<IndexRowLayout, IndexFp8>, RotateQueryTask>(pending, to);

@@ -246,7 +246,8 @@ absl::StatusOr<OpList> Layers::PreparePieces(uint32_t layer, const Batch& batch,
     const auto piece = found->pieces().find(name);
     if (piece == found->pieces().end() || std::ranges::count(templates, &piece->second) > 0) {
       return absl::InvalidArgumentError(absl::StrCat(
-          "\"", name, "\" is given twice, or is none of the pieces rows, query and index_query"));
+          "\"", name,
+          "\" is given twice, or is none of the pieces norm, rows, query and index_query"));
     }
     // A compressor keeps no state between ranges.
     if (name == "rows" && (pieces.first_token != 0 || pieces.tokens != Pieces().tokens)) {

@@ -44,7 +44,7 @@ struct Chunk {
 };
 
 struct Pieces {
-  std::vector<std::string> names;  // Of "rows", "query" and "index_query".
+  std::vector<std::string> names;  // Of "norm", "rows", "query" and "index_query".
   uint32_t first_token = 0;
   uint32_t tokens = UINT32_MAX;  // At most.
 };

@@ -23,6 +23,10 @@ struct Field {
       message->GetReflection()->SetBool(message, field, value != 0);
       return absl::OkStatus();
     }
+    if (field->cpp_type() == FieldDescriptor::CPPTYPE_ENUM) {
+      message->GetReflection()->SetEnumValue(message, field, static_cast<int>(value));
+      return absl::OkStatus();
+    }
     if (field->cpp_type() != FieldDescriptor::CPPTYPE_UINT32) return Set(static_cast<float>(value));
     message->GetReflection()->SetUInt32(message, field, value);
     return absl::OkStatus();

@@ -107,7 +107,7 @@ void LayerBuilder::CheckChunk(v1::OpTemplate& list) {
 
 absl::Status LayerBuilder::Finish() {
   ABSL_RETURN_IF_ERROR(status_);
-  AddPieces(layer_);
+  AddPieces(config(), layer_);
   // Stored exports have a layer's rows before its state.
   std::ranges::stable_partition(
       views_, [&](const PoolView& added) { return !PoolNamed(added.pool).state(); });

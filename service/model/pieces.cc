@@ -44,7 +44,12 @@ v1::OpTemplate PieceOf(const v1::OpTemplate& list, std::string_view piece) {
 
 }  // namespace
 
-void AddPieces(v1::Layer& layer) {
+void AddPieces(const v1::ModelConfig& config, v1::Layer& layer) {
+  Op<v1::RmsNorm> norm((*layer.mutable_pieces())["norm"]);
+  norm->set_eps(config.rms_norm_eps());
+  norm.In("x", "q_lora").In("weight", "q_norm").Optional("eps", "q_norm_eps");
+  norm.Optional("scale_layout", "scale_layout");
+  norm.Out("out", "q_lora_out").Out("scales_out", "q_lora_scales");
   for (const std::string_view name : {kRowsPiece, kQueryPiece, kIndexQueryPiece}) {
     v1::OpTemplate& piece = (*layer.mutable_pieces())[name] = PieceOf(layer.prepare(), name);
     for (const v1::OpTemplate& whole : layer.prepare().variants()) {

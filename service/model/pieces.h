@@ -5,8 +5,9 @@
 
 namespace attnprep::service {
 
-// Makes the layer's `pieces` from its `prepare`, which is complete.
-void AddPieces(v1::Layer& layer);
+// Makes the layer's `pieces`: those of its `prepare`, which is complete, and the norm that comes
+// before the query projections.
+void AddPieces(const v1::ModelConfig& config, v1::Layer& layer);
 
 }  // namespace attnprep::service
 

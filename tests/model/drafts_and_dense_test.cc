@@ -77,6 +77,13 @@ TEST_P(SpecialLayersTest, RowsAndARangeOfQueriesComeApart) {
   q.set_offset(2 * heads * 1024);
   const Outputs last = Must(runner.PreparePieces(0, {{"query", "index_query"}, 2, 1}, {{"q", q}}));
   EXPECT_TRUE(Bytes(last, "q_out") == all.substr(all.size() / 3 * 2));
+  const Outputs normed =
+      Must(runner.PreparePieces(0, {{"norm"}},
+                                {{"q_lora", Ramp({3, 512})},
+                                 {"q_norm", Ramp({512})},
+                                 {"scale_layout", uint32_t{v1::SCALE_LAYOUT_PACKED}}}));
+  EXPECT_EQ(Bytes(normed, "q_lora_out").size(), 3 * 512);
+  EXPECT_EQ(Bytes(normed, "q_lora_scales").size(), 4 * sizeof(int32_t));
   EXPECT_FAILS(runner.PreparePieces(0, {{"queries"}}, {}), kInvalidArgument, "none of the pieces");
   EXPECT_FAILS(runner.PreparePieces(0, {{"rows"}, 0, 2}, {}), kInvalidArgument, "no range");
   EXPECT_EQ(Must(runner.PreparePieces(0, {{"rows"}}, {{"kv", Ramp({3, 512})}})).Find("q_out"),

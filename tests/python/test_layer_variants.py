@@ -124,6 +124,28 @@ def test_all_rows_and_some_queries_are_those_of_a_whole_prepare(
         assert all(a.any() and a.equal(b) for a, b in zip(take_rows(), rows, strict=True))
 
 
+@ways
+@families
+def test_the_first_stage_normalizes_the_query_beside_the_rows(
+    client: attnprep.Client, way: str, config: Any
+) -> None:
+    engine, layer = indexed(client, way, config)
+    layers, batch = engine.layers, batch_at(engine, [0], [8], 0)
+    batch = batch.including(engine.run(layers.begin(batch)) if layers.model.step.ops else {})
+    x, weight = randn(client, 8, 256), randn(client, 256)
+    given = inputs_of(engine, layers[layer].pieces["rows"], 8) | {"q_lora": x, "q_norm": weight}
+    expected = torch.nn.functional.rms_norm(x.double(), [256], weight.double(), 1e-6).cpu()
+
+    out = engine.run(layers.prepare_pieces(layer, batch, ["norm", "rows"], **given))
+    assert_bf16(out["q_lora_out"], expected)
+    assert layers.pages(layer, layers[layer].views[0].role).any()
+
+    given = {"q_lora": x, "q_norm": weight, "scale_layout": "fp32"}
+    out = engine.run(layers.prepare_pieces(layer, batch, ["norm"], **given))
+    decoded = out["q_lora_out"].float() * out["q_lora_scales"].T.repeat_interleave(128, 1)
+    torch.testing.assert_close(decoded.double().cpu(), expected, rtol=0.07, atol=1e-4)
+
+
 def test_a_piece_has_its_variants_and_a_misspelt_one_is_refused(client: attnprep.Client) -> None:
     engine = Engine(client, "call", GLM)
     batch, rope = batch_at(engine, [5], [3], 0), randn(client, 2, 2, 64)
@@ -131,7 +153,7 @@ def test_a_piece_has_its_variants_and_a_misspelt_one_is_refused(client: attnprep
     out = engine.run(engine.layers.prepare_pieces(0, batch, ["query"], slice(1, 3), **given))
     assert_bf16(out["q_rope_out"], rotated(rope, [6, 7]))
     for pieces in (["queries"], ["rows", "rows"], "rows"):
-        with pytest.raises(attnprep.InvalidArgumentError, match="index_query, query, rows"):
+        with pytest.raises(attnprep.InvalidArgumentError, match="index_query, norm, query, rows"):
             engine.layers.prepare_pieces(0, batch, pieces)
     with pytest.raises(attnprep.InvalidArgumentError, match="no range"):
         engine.layers.prepare_pieces(0, batch, ["rows"], slice(1, 3))

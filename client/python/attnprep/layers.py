@@ -214,7 +214,7 @@ class Layers:
         /,
         **given: Any,
     ) -> OpList:
-        """Only some of "rows", "query" and "index_query". Queries may be for a range of tokens."""
+        """Some of "norm", "rows", "query" and "index_query". Queries may be for a token range."""
         if len(set(pieces) & set(self[layer].pieces)) != len(pieces):
             raise errors.InvalidArgumentError(
                 f"{pieces!r} is not a list of some of {', '.join(sorted(self[layer].pieces))}"

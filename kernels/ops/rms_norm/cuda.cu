@@ -2,6 +2,8 @@
 
 namespace attnprep::kernels::cuda {
 
-int Launch(const RmsNorm& p, const LaunchTarget& to) { return LaunchTasks(to, RmsNormTask(p)); }
+int Launch(const RmsNorm& p, const LaunchTarget& to) {
+  return LaunchSpecializedOrGeneral(to, RmsNormTask(p));
+}
 
 }  // namespace attnprep::kernels::cuda
