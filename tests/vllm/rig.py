@@ -34,11 +34,12 @@ ON_GPU = (
     "--gpu-memory-utilization=0.05",
     *shlex.split(os.environ.get("ATTNPREP_TEST_VLLM_OPTIONS", "")),
 )
+LIKELIEST = 10
 FP8 = "--kv-cache-dtype=fp8_ds_mla"
 
 
-def drafts(tokens):
-    return f'--speculative-config={{"method": "mtp", "num_speculative_tokens": {tokens}}}'
+def drafts(tokens, method="mtp"):
+    return f'--speculative-config={{"method": "{method}", "num_speculative_tokens": {tokens}}}'
 
 
 def cpu_environment(folder):
@@ -62,11 +63,13 @@ class Rig(contextlib.ExitStack):
     def __init__(self, folder, gpu):
         super().__init__()
         self.folder, self.gpu, self.services, self._servers = folder, gpu, {}, 0
+        self._needs = {}  # Options, by model.
         self.env = {} if gpu else cpu_environment(folder)
 
     def model(self, family, seed=0, **changes):
         config = (models.shallow if self.gpu else models.tiny)(family) | changes
         name = "-".join([family, str(seed), *changes])
+        self._needs[self.folder / name] = models.options(family)
         return models.write(self.folder / name, config, seed)
 
     def start_service(self, rank=0):
@@ -95,7 +98,7 @@ class Rig(contextlib.ExitStack):
         """Returns before it is ready."""
         self._servers += 1
         log = self.folder / f"vllm-{self._servers}.log"
-        options = (*(ON_GPU if self.gpu else ON_CPU), *options)
+        options = (*(ON_GPU if self.gpu else ON_CPU), *self._needs.get(model, ()), *options)
         return self.enter_context(Server(model, *options, log=log, env=self.env | env))
 
     def ours(self, model, *options, ranks=1, settings=None, **env):
@@ -147,7 +150,7 @@ class Answer:
 
 
 def ask(server, prompt, tokens=4, **body):
-    reply = server.complete(prompt, tokens, logprobs=10, **body)
+    reply = server.complete(prompt, tokens, logprobs=LIKELIEST, **body)
     logprobs = reply["choices"][0]["logprobs"]
     return Answer(logprobs["tokens"], logprobs["top_logprobs"], cached_tokens(reply))
 
@@ -157,8 +160,10 @@ def gap(these, those):
     gaps = []
     for a, b in zip(these, those, strict=True):
         for n, (x, y) in enumerate(zip(a.likeliest, b.likeliest, strict=True)):
-            # A token that the other lacks is at most as likely as its last.
-            gaps += [abs(x[t] - y.get(t, min(*y.values(), x[t]))) for t in x]
+            if x is not None:  # The first token of an echo has none.
+                # A token that the other lacks is at most as likely as the last of its likeliest.
+                least = sorted(y.values())[-LIKELIEST]
+                gaps += [abs(x[t] - y.get(t, min(least, x[t]))) for t in x]
             if a.tokens[n] != b.tokens[n]:
                 break
     return statistics.mean(gaps)

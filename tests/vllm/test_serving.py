@@ -26,7 +26,7 @@ def mean_gap(a, b):
     return statistics.mean(abs(x - y) for x, y in zip(a, b, strict=True))
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", ["v4", "v32", "glm"])
 def test_matches_stock_and_restarts_warm(rig, family):
     model, env = rig.model(family), ENV.get(family, {})
     with rig.stock(model, FP8, **env) as server:

@@ -99,8 +99,8 @@ def rotate(x, cos_sin):
     ).bfloat16()
 
 
-def v4_insert(q, kv, cache, slots, positions, cos_sin, padded_heads, eps, page_rows):
-    pages, live = cache.unflatten(1, (page_rows, 584)), (slots >= 0).nonzero()[:, 0]
+def store_window(kv, pages, slots, positions, cos_sin):
+    page_rows, live = pages.shape[1], (slots >= 0).nonzero()[:, 0]
     rows = rotate(kv[live].float(), cos_sin[positions[live]])
     groups = rows[:, :448].float().unflatten(1, (7, 64))
     exponents = (groups.abs().amax(2).clamp(min=1e-4) / 448).log2().ceil()
@@ -109,7 +109,12 @@ def v4_insert(q, kv, cache, slots, positions, cos_sin, padded_heads, eps, page_r
     flat[at] = torch.cat([values, rows[:, 448:].contiguous().view(torch.uint8)], 1)
     flat, at = cells(pages, slots[live], page_rows * 576, 8, 8)
     flat[at] = F.pad(exponents + 127, (0, 1)).to(torch.uint8)
-    q = rotate(F.rms_norm(q.float(), (512,), eps=eps), cos_sin[positions][:, None])
+
+
+def v4_insert(q, kv, cache, slots, positions, cos_sin, padded_heads, eps, page_rows, norm=True, *_):
+    store_window(kv, cache.unflatten(1, (page_rows, 584)), slots, positions, cos_sin)
+    q = F.rms_norm(q.float(), (512,), eps=eps) if norm else q.float()
+    q = rotate(q, cos_sin[positions][:, None])
     return F.pad(q, (0, 0, 0, padded_heads - q.shape[1]))
 
 
@@ -158,7 +163,7 @@ def paged_mqa_logits(q, pages, weights, lengths, table, schedule, max_model_len,
 
 
 def top_k(logits, out):
-    values, indices = logits.topk(min(out.shape[1], logits.shape[1]))
+    values, indices = (x[:, : out.shape[1]] for x in logits.sort(descending=True, stable=True))
     out.fill_(-1)[:, : indices.shape[1]] = indices.masked_fill(values == -torch.inf, -1)
 
 
@@ -234,7 +239,7 @@ def install():
     from vllm.model_executor.layers import indexer_topk, sparse_attn_indexer
     from vllm.models.deepseek_v4 import compressor
     from vllm.models.deepseek_v4.common.ops import cache_utils, fused_indexer_q
-    from vllm.models.deepseek_v4.nvidia import flashmla, model, mtp
+    from vllm.models.deepseek_v4.nvidia import dspark, flashmla, model, mtp
     from vllm.v1.attention.backends.mla import flashmla_sparse, sparse_swa
 
     cache_utils.has_cutedsl = fused_indexer_q.has_cutedsl = lambda: False
@@ -261,8 +266,8 @@ def install():
         x.float() @ self.weight.float().T
     )
     model.DeepseekV4MoE._forward_fused_moe = v4_experts
-    replace_tilelang(model)
-    replace_tilelang(mtp)
+    for module in (model, mtp, dspark):
+        replace_tilelang(module)
     if os.environ.get("NO_GPU_GATHERS"):  # The path of prefills with 32 heads or more.
         flashmla_sparse.MIN_HEADS_FOR_BF16_PREFILL = 1
     for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
