@@ -7,9 +7,12 @@ from vllm.engine.arg_utils import EngineArgs
 
 import attnprep
 
+DSPARK = {"method": "dspark", "num_speculative_tokens": 5}
+PLAN = {"kernels": "plan"}
 
-def configure(folder, settings=True, changes=None, **options):
-    model = models.write(folder, models.tiny("v32") | (changes or {}), seed=None)
+
+def configure(folder, settings=True, family="v32", changes=None, **options):
+    model = models.write(folder, models.tiny(family) | (changes or {}), seed=None)
     options = {"max_model_len": 1024, "enforce_eager": True, "tokenizer_mode": "hf"} | options
     arguments = EngineArgs(model=str(model), additional_config={"attnprep": settings}, **options)
     return arguments.create_engine_config()
@@ -34,7 +37,13 @@ def test_changes_nothing_unless_asked(tmp_path):
         ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "method ngram"),
         ({"settings": {"kernels": "plan"}}, "kernels=plan without full CUDA graphs"),
-        ({"changes": {"architectures": ["DeepseekV3ForCausalLM"]}}, "DeepseekV3ForCausalLM"),
+        ({"changes": {"architectures": ["DeepseekV2ForCausalLM"]}}, "DeepseekV2ForCausalLM"),
+        ({"changes": {"architectures": ["DeepseekV3ForCausalLM"]}}, "index_topk in DeepseekV3"),
+        ({"family": "v3", "kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ({"family": "v3", "settings": PLAN}, "kernels=plan for DeepseekV3"),
+        ({"family": "v41", "changes": {"vision_n_layers": 2}}, "add --language-model-only"),
+        ({"family": "glm53", "language_model_only": True, "kv_cache_dtype": "fp8"}, "dtype fp8"),
+        ({"family": "v4_dspark", "speculative_config": DSPARK, "settings": PLAN}, "with dspark"),
     ],
 )
 def test_refuses_by_name(tmp_path, options, words):

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context, in_piecewise_cudagraph
 
 from attnprep import ops
-from attnprep.vllm import kernels, seams
+from attnprep.vllm import dense_mla, kernels, seams
 from attnprep.vllm.kernels import Stock
 from attnprep.vllm.top_k import Map
 
@@ -25,7 +25,7 @@ def _indexer_of(layer: Any) -> Any:
     return None if layer.skip_topk else layer.indexer
 
 
-class Kernels(kernels.Kernels):
+class Kernels(dense_mla.Kernels):
     SEAMS = seams.DEEPSEEK_V32
 
     def __init__(self, *args: Any) -> None:
@@ -289,35 +289,5 @@ class Kernels(kernels.Kernels):
         seq_starts: Tensor | None = None,
     ) -> None:
         starts = workspace_starts[:batch_size]
-        self._launch(
-            ops.gather_packed(
-                view=self._view(src_cache),
-                block_table=block_table,
-                seq_lens=torch.diff(starts, append=starts.new_full((1,), len(dst))),
-                row_starts=starts,
-                first_rows=None if seq_starts is None else seq_starts[:batch_size],
-                out=dst,
-            )
-        )
-
-    def gather_context(
-        self,
-        stock: Stock,
-        *,
-        src_cache: Tensor,
-        dst: Tensor,
-        block_table: Tensor,
-        cu_seq_lens: Tensor,
-        num_tokens: int,
-        seq_starts: Tensor | None = None,
-        **_: Any,
-    ) -> None:
-        self.gather_packed(
-            stock,
-            src_cache,
-            dst[:num_tokens],
-            block_table,
-            cu_seq_lens,
-            len(block_table),
-            seq_starts,
-        )
+        lengths = starts.diff(append=starts.new_full((1,), len(dst)))
+        self._gather(src_cache, dst, block_table, starts, lengths, seq_starts)

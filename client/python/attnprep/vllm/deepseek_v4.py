@@ -30,28 +30,9 @@ def _global_topk(
     )
 
 
-def _combined(
-    query_starts: Tensor,
-    seq_lens: Tensor,
-    gather_lens: Tensor,
-    window: int,
-    ratio: int,
-    request_rows: int,
-    window_offset: int,
-) -> dict[str, Any]:
-    return {
-        "query_starts": query_starts,
-        "seq_lens": seq_lens,
-        "gather_lens": gather_lens,
-        "window": window,
-        "ratio": ratio,
-        "request_rows": request_rows,
-        "window_offset": window_offset,
-    }
-
-
 class Kernels(kernels.Kernels):
     SEAMS = seams.DEEPSEEK_V4
+    BOUNDED = False  # A window may begin where a replay did.
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -72,6 +53,20 @@ class Kernels(kernels.Kernels):
         ratio_4 = format == "kv584" and getattr(layer, "compress_ratio", 1) == 4
         return {"scale_rule": "pow2_scale"} if ratio_4 else {}  # As vLLM's CuTe compressor.
 
+    def _submit(self, op: ops.Op) -> None:
+        self._held.append(op)
+
+    def _norms(self, layer: Any) -> dict[str, Any]:
+        return {"kv_norm_weight": layer.kv_norm.weight}
+
+    def _pages_name(self, layer: Any) -> str:
+        """Of the compressed rows that a layer reads."""
+        return str(layer.prefix)
+
+    def _state_is_stale(self) -> bool:
+        """Warm-up has one block for all its state, which would be counted as a fault."""
+        return self._pages.warming_up and not torch.cuda.is_current_stream_capturing()
+
     def norm(self, stock: Stock, layer: Any, first: Tensor) -> tuple[Tensor, None, Tensor]:
         """The KV's norm is left to its insert."""
         q_c, kv = first.split([layer.q_lora_rank, layer.head_dim], 1)
@@ -86,11 +81,10 @@ class Kernels(kernels.Kernels):
             return stock(layer, q, kv, positions, metadata)
         name, heads = layer.swa_cache_layer.prefix, layer.padded_heads
         q_out = q if q.shape[1] == heads else q.new_empty(len(q), heads, q.shape[2])
-        self._held.append(
+        self._submit(
             ops.qnorm_rope_kv_insert(
                 q=q,
                 kv=kv,
-                kv_norm_weight=layer.kv_norm.weight,
                 positions=positions,
                 slots=metadata[name].slot_mapping[: len(q)],
                 rope_table=self._table(layer.rotary_emb.cos_sin_cache),
@@ -98,9 +92,24 @@ class Kernels(kernels.Kernels):
                 view=self._views[name],
                 padded_heads=heads,
                 q_out=q_out,
+                **self._norms(layer),
             )
         )
         return q_out
+
+    def insert_context(
+        self, stock: Stock, layer: Any, kv: Tensor, positions: Tensor, slots: Tensor
+    ) -> None:
+        """Stores the target's tokens in the window of one of DSpark's layers."""
+        self._launch(
+            ops.qnorm_rope_kv_insert(
+                kv=kv,
+                positions=positions,
+                slots=slots,
+                rope_table=self._table(layer.rotary_emb.cos_sin_cache),
+                view=self._views[layer.swa_cache_layer.prefix],
+            )
+        )
 
     def attend(self, stock: Stock, *args: Any) -> None:
         """By now vLLM's side streams have joined, so all that was held can share a launch."""
@@ -150,7 +159,7 @@ class Kernels(kernels.Kernels):
         self, stock: Stock, indexer: Any, positions: Tensor, q: Tensor, rotary: Any, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         outputs = kernels.index_query_outputs(q)
-        self._held.append(
+        self._submit(
             ops.index_query(
                 q=q,
                 weights=weights,
@@ -168,13 +177,11 @@ class Kernels(kernels.Kernels):
         self, stock: Stock, compressor: Any, kv_score: Tensor, positions: Tensor, rotary: Any
     ) -> None:
         metadata = get_forward_context().attn_metadata
-        # Warm-up has one block for all its state, which would be counted as stale.
-        warm_up = self._pages.warming_up and not torch.cuda.is_current_stream_capturing()
-        if warm_up or not isinstance(metadata, dict):
+        if self._state_is_stale() or not isinstance(metadata, dict):
             return
         state = metadata[compressor.state_cache.prefix]
         tokens = len(state.token_to_req_indices)
-        self._held.append(
+        self._submit(
             ops.compress(
                 kv_score=kv_score[:tokens],
                 ape=compressor.ape,
@@ -201,7 +208,8 @@ class Kernels(kernels.Kernels):
         metadata = get_forward_context().attn_metadata
         if isinstance(metadata, dict):
             layer, known = self._indexed[indexer], of_this_pass("expected")
-            window, pages = metadata[layer.swa_cache_layer.prefix], metadata[layer.prefix]
+            window = metadata[layer.swa_cache_layer.prefix]
+            pages = metadata[self._pages_name(layer)]
             if (key := (id(window), id(pages))) not in known:
                 known[key] = list(self._expected(layer, window, pages))
             own = metadata[indexer.k_cache.prefix]
@@ -224,7 +232,7 @@ class Kernels(kernels.Kernels):
         ):
             starts = slice(first + a, first + b + 1)
             tokens = window.query_start_loc_cpu[starts].tolist()
-            fields = _combined(
+            fields = self._combined(
                 window.query_start_loc[starts],
                 window.prefill_seq_lens[a:b],
                 window.prefill_gather_lens[a:b],
@@ -283,7 +291,7 @@ class Kernels(kernels.Kernels):
         out: tuple[Tensor, Tensor],
         **_: Any,
     ) -> tuple[Tensor, Tensor]:
-        fields = _combined(
+        fields = self._combined(
             query_starts, seq_lens, gather_lens, window, ratio, request_rows, window_offset
         )
         if top_k and ratio != _UNSELECTED_RATIO:
@@ -291,6 +299,27 @@ class Kernels(kernels.Kernels):
         fields |= {"indices": indices} if top_k else {"tokens": len(indices)}
         self._launch(ops.combine_topk_window(**fields, indices_out=out[0], lengths_out=out[1]))
         return out
+
+    def _combined(
+        self,
+        query_starts: Tensor,
+        seq_lens: Tensor,
+        gather_lens: Tensor,
+        window: int,
+        ratio: int,
+        request_rows: int,
+        window_offset: int,
+    ) -> dict[str, Any]:
+        return {
+            "query_starts": query_starts,
+            "seq_lens": seq_lens,
+            "gather_lens": gather_lens,
+            "window": window,
+            "ratio": ratio,
+            "request_rows": request_rows,
+            "window_offset": window_offset,
+            "bounded": self.BOUNDED,
+        }
 
     def build(
         self,

@@ -50,11 +50,21 @@ def of_contents(
         (f"{n}.{name}", tensor)
         for n, model in enumerate(models)
         for name, tensor in model.named_parameters()
+        if not tensor.is_meta  # Of a part that is not loaded.
     ]
     groups = [(group.block_size, sorted(group.layer_names)) for group in plan.kv_cache_groups]
+    # An opaque page does not show how recurrent state lies in it.
+    states = {
+        name: (spec.shapes, spec.dtypes)
+        for group in plan.kv_cache_groups
+        for name, spec in group.kv_cache_specs.items()
+        if hasattr(spec, "shapes")
+    }
     return {
         "weights": attnprep.fingerprint(weights),
-        "layout": _digest(views, groups, plan.hash_block_size, plan.cache_hit_alignment_tokens),
+        "layout": _digest(
+            views, groups, states, plan.hash_block_size, plan.cache_hit_alignment_tokens
+        ),
     }
 
 

@@ -38,6 +38,11 @@ class Kernels:
         tables = {m.cos_sin_cache for m in self._modules if hasattr(m, "cos_sin_cache")}
         self._tables: dict[torch.Tensor, torch.Tensor] = {t: t.float() for t in tables}
 
+    @staticmethod
+    def encoding(layer: Any, format: str) -> dict[str, Any]:
+        """Returns the further fields of a layer's view, with which it gets vLLM's bytes."""
+        return {}
+
     def _view(self, pages: torch.Tensor) -> view_pb2.ViewRef:
         return self._by_place[_place(pages)]
 

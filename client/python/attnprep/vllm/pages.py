@@ -24,6 +24,7 @@ from attnprep.vllm.settings import Settings
 # By a row's type and width in vLLM's tensors.
 _FORMATS = {
     (torch.uint8, 584): "kv584",
+    (torch.uint8, 528): "kv528",
     (torch.uint8, 656): "kv656",
     (torch.uint8, 132): "index_fp8",
     (torch.bfloat16, 576): "bf16",
@@ -107,11 +108,15 @@ class Pages:
         return estimate
 
     def prepare(
-        self, plan: Any, models: Sequence[torch.nn.Module], encoding: Callable[..., dict[str, Any]]
+        self,
+        plan: Any,
+        models: Sequence[torch.nn.Module],
+        encoding: Callable[..., dict[str, Any]] | None,
     ) -> Any:
         """Returns vLLM's plan with a block more for each group, which only warm-up writes.
 
-        `encoding(name, format)` gives the further fields of a layer's view.
+        `encoding(name, format)` gives the further fields of a layer's view. Without it, all
+        views are opaque.
         """
         self._plan, self._models, self._encoding = plan, models, encoding
         blocks = plan.num_blocks + len(plan.kv_cache_groups)
@@ -150,19 +155,20 @@ class Pages:
 
     def _view(self, name: str, pages: torch.Tensor) -> dict[str, Any]:
         size, (count, _, rows, width) = pages.element_size(), pages.shape
+        place = {
+            "name": name,
+            "pages": count,
+            "offset": pages.storage_offset() * size,
+            "page_stride": pages.stride(0) * size,
+        }
+        if self._encoding is None:
+            return place | {"format": "opaque", "width": pages[0].nbytes, "page_rows": 1}
         if (format := format_of(pages)) is None:
             raise errors.InvalidArgumentError(
                 f"attnprep has no page format for {name}, whose rows are {width} of {pages.dtype}"
             )
-        return self._encoding(name, format) | {
-            "name": name,
-            "format": format,
-            "width": width if size > 1 else 0,
-            "pages": count,
-            "page_rows": rows,
-            "offset": pages.storage_offset() * size,
-            "page_stride": pages.stride(0) * size,
-        }
+        rest = {"format": format, "width": width if size > 1 else 0, "page_rows": rows}
+        return self._encoding(name, format) | place | rest
 
     def _agree(self) -> None:
         """If one rank starts cold, all do."""

@@ -16,6 +16,7 @@ from attnprep import errors
 TESTED_VERSIONS = ("0.36",)
 
 _V4 = "vllm.models.deepseek_v4"
+_V41 = "vllm.models.deepseek_v41"
 _V32 = "vllm.models.deepseek_v32"
 _LAYERS = "vllm.model_executor.layers"
 _MLA = "vllm.v1.attention.backends.mla"
@@ -35,12 +36,16 @@ _INDEXER = {
     f"{_LAYERS}.indexer_topk:SparseIndexerTopk.forward_prefill": "top_k.prefill",
 }
 
-# In `deepseek_v4.Kernels`, once the service's pages are bound.
-DEEPSEEK_V4 = _INDEXER | {
-    f"{_V4}.attention:DeepseekV4Attention._split_qkv_and_norm": "norm",
-    f"{_V4}.attention:DeepseekV4Attention._sparse_indexer_and_attn": "attend",
+_WINDOWED = _INDEXER | {
     f"{_V4}.nvidia.ops.o_proj:fused_inv_rope_fp8_quant": "unrotate",
     f"{_LAYERS}.sparse_attn_indexer:SparseAttnIndexer.forward": "index",
+}
+
+# In `deepseek_v4.Kernels`, once the service's pages are bound.
+DEEPSEEK_V4 = _WINDOWED | {
+    f"{_V4}.attention:DeepseekV4Attention._split_qkv_and_norm": "norm",
+    f"{_V4}.attention:DeepseekV4Attention._sparse_indexer_and_attn": "attend",
+    f"{_V4}.nvidia.dspark:_insert_context_kv": "insert_context",
     f"{_V4}.attention:DeepseekV4Attention._fused_qnorm_rope_kv_insert": "insert",
     f"{_V4}.attention:DeepseekV4Indexer._q_rope_quant": "index_query",
     f"{_V4}.compressor:DeepseekCompressor.forward": "compress",
@@ -54,6 +59,29 @@ DEEPSEEK_V4 = _INDEXER | {
     f"{_MLA}.indexer:get_compressed_slot_mapping": "compressed_slots",
     f"{_MLA}.sparse_swa:DeepseekSparseSWAMetadataBuilder.build": "build",
     f"{_MLA}.sparse_swa:_COMPUTE_SWA_INDICES_AND_LENS_KERNEL": "window_indices",
+}
+
+# In `deepseek_v41.Kernels`, likewise.
+DEEPSEEK_V41 = _WINDOWED | {
+    f"{_V41}.attention:DeepseekV4Attention._fused_qnorm_rope_kv_insert": "insert",
+    f"{_V41}.attention:DeepseekV4Indexer.forward_q": "project_index_query",
+    f"{_V41}.attention:indexer_k_norm_rope_store": "insert_index_keys",
+    f"{_V41}.compressor:CompressorMetadataBuilder.build": "build_ring",
+    f"{_V41}.compressor:DeepseekCompressor.forward": "compress_latent",
+    f"{_V41}.compressor:DeepseekCompressor.insert_cache": "insert_latent",
+    f"{_V41}.nvidia.dspark:_insert_context_kv": "insert_context",
+    f"{_V41}.nvidia.flashmla:compute_global_topk_indices_and_lens": "global_topk",
+    f"{_V41}.nvidia.flashmla:dequantize_and_gather_k_cache": "gather",
+    f"{_V41}.nvidia.flashmla:combine_topk_swa_indices": "combine",
+    f"{_V41}.nvidia.specialized_decode.hopper.attention"
+    ":compute_global_topk_indices_and_lens": "global_topk",
+}
+
+# In `dense_mla.Kernels`, likewise.
+DENSE_MLA = {
+    "vllm._custom_ops:concat_and_cache_mla": "insert",
+    "vllm._custom_ops:gather_and_maybe_dequant_cache": "gather_context",
+    f"{_LAYERS}.attention.mla_attention:MLACommonBaseImpl._concat_k_nope_k_pe": "concat_keys",
 }
 
 # In `deepseek_v32.Kernels`, likewise. GLM-5 has the same layers.
@@ -81,6 +109,8 @@ PLANS = {
 RELIED_ON = (
     f"{_LAYERS}.sparse_attn_indexer",
     f"{_V4}.attention",
+    f"{_V41}.nvidia.ops.candidate_indexer",
+    f"{_V41}.nvidia.specialized_decode.hopper.indexer",
     f"{_V32}.common.kernels",
 )
 

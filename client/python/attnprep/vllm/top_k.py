@@ -76,7 +76,7 @@ class TopK:
         self._launch = launch
         self._ours = (
             config.kernel_config.sparse_indexer_topk_backend == "auto"
-            and config.model_config.hf_text_config.index_topk <= _MAX_TOP_K
+            and getattr(config.model_config.hf_text_config, "index_topk", 0) <= _MAX_TOP_K
         )
 
     def begin(self, indexer: Any, expected: Iterable[Map]) -> bool:

@@ -18,6 +18,8 @@ _Base: Any = object  # `seams.layered` puts vLLM's class here.
 class Worker(_Base):  # type: ignore[misc]
     def init_device(self) -> None:
         self._settings = Settings.of(self.vllm_config.additional_config) or Settings()
+        name = config.FAMILIES[self.model_config.architecture].module
+        self._family: Any = name and importlib.import_module(f"attnprep.vllm.{name}").Kernels
         device = torch.device(self.device_config.device_type)
         if device.type == "cuda":
             device = torch.device("cuda", self.local_rank)
@@ -31,23 +33,25 @@ class Worker(_Base):  # type: ignore[misc]
             super().init_device()
 
     def determine_available_memory(self) -> int:
-        config.check_layers(self.compilation_config.static_forward_context)
+        if self._family is not None:
+            config.check_layers(self.compilation_config.static_forward_context)
         return self._pages.budget(super().determine_available_memory())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        name = config.FAMILIES[self.model_config.architecture][0]
-        family = importlib.import_module(f"attnprep.vllm.{name}").Kernels
-        layers = self.compilation_config.static_forward_context
+        if self.cache_config.enable_prefix_caching:
+            config.check_plan(kv_cache_config)
+        family, layers = self._family, self.compilation_config.static_forward_context
         models = [
             model for model in (self.get_model(), self.get_draft_model()) if model is not None
         ]
-        plan = self._pages.prepare(
-            kv_cache_config, models, lambda name, format: family.encoding(layers[name], format)
-        )
+        encoding = family and (lambda name, format: family.encoding(layers[name], format))
+        plan = self._pages.prepare(kv_cache_config, models, encoding)
         # Only now: vLLM's estimate of its graphs' memory runs on a small cache of its own.
         with seams.install(seams.ALLOCATION, self._pages):
             super().initialize_from_config(plan)
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        if family is None:
+            return
 
         launch = attnprep.InProcess(self._pages.cache).launch
         if self._settings.kernels == "plan":
