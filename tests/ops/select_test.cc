@@ -232,12 +232,12 @@ void ExpectPlainSort(const std::string& device, Pattern pattern, v1::DataType dt
   EXPECT_EQ(box.faults(), (nans > 0 ? Faults{{"non_finite", nans}} : Faults{}));
 }
 
-// The GPU changes its method at 6,144 scores, and splits a longer row by the number of tokens. The
+// The GPU changes its method at 7,168 scores, and splits a longer row by the number of tokens. The
 // CPU has one method.
 TEST_P(SelectTest, HardScoresGiveWhatASortGives) {
   const bool cuda = GetParam() == "cuda";
   Ints lengths = {0, 1, 2, 511, 512, 513, 2047, 2048, 2049, 4097};
-  if (cuda) lengths.insert(lengths.end(), {4096, 6138, 6141, 6144, 6145, 16385, 24577, 70001});
+  if (cuda) lengths.insert(lengths.end(), {4096, 7162, 7165, 7168, 7169, 16385, 24577, 70001});
   for (const auto& [name, pattern] : kPatterns) {
     for (const v1::DataType dtype : {kFp32, kBf16}) {
       SCOPED_TRACE(absl::StrCat(name, dtype == kBf16 ? " in bf16" : ""));

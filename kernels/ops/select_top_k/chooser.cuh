@@ -22,7 +22,6 @@ class Chooser {
   // and a mask has a bit for each of their values.
   static constexpr int kMaxGroups = 7 * kSelectThreads;
 
-  static constexpr int kUnroll = 1;
   // The bin that holds the last value wanted.
   struct alignas(16) Found {
     uint32_t bin;
@@ -36,7 +35,8 @@ class Chooser {
       uint16_t places[SelectTopK::kMaxTopK];  // Of the chosen values, in order.
     };
     Found found;
-    uint2 few[kWarpLanes];  // Keys, each with its thread and bit.
+    // Keys, each above the complement of its thread and bit, so that the earlier place is larger.
+    alignas(16) uint64_t few[kWarpLanes];
     uint32_t few_count;
     uint2 ranges[BlockScan::kWarps];
     BlockScan::Shared sums;
@@ -56,17 +56,20 @@ class Chooser {
     return found.members - found.wanted <= wanted / 2 ? scale.Below(found.bin) : NAN;
   }
 
-  // Returns how many it chose, which is fewer than `wanted` only if that is all.
-  ATTNPREP_DEVICE int32_t Choose(int32_t groups, uint32_t wanted) {
+  // Returns how many it chose, which is fewer than `wanted` only if that is all. It calls
+  // `meanwhile` once, when the histogram's atomics are under way.
+  template <typename Meanwhile>
+  ATTNPREP_DEVICE int32_t Choose(int32_t groups, uint32_t wanted, Meanwhile meanwhile) {
+    const Scale scale = groups > 0 ? CountScores(groups) : Scale(0, 0);
+    meanwhile();
     if (groups == 0) return 0;
-    const Scale scale = CountScores(groups);
     Found found = FindBin(Min<uint32_t>(wanted, groups * Words::kSize));
 
     const uint32_t each = (groups + kSelectThreads - 1u) / kSelectThreads | 1;
     const int32_t first = threadIdx.x * each;
     Own own = {reinterpret_cast<const uint32_t*>(values_ + first)};
     const float code = Scale::CodeOfBin(found.bin);
-#pragma unroll kUnroll
+#pragma unroll 1
     for (int32_t group = Min<int32_t>(first + each, groups) - 1; group >= first; --group) {
       const Words values = values_[group];
 #pragma unroll
@@ -79,16 +82,16 @@ class Chooser {
     own.members ^= own.chosen;
     while (found.members > kWarpLanes && Narrow(own, found)) {
     }
-    if (found.members <= kWarpLanes) RankFew(own, found);
-    return WritePlaces(own, found.wanted, first * Words::kSize);
+    const BlockScan::Sums sums =
+        found.members <= kWarpLanes ? ChooseOfFew(own, found) : ChooseFirst(own, found.wanted);
+    WritePlaces(own.chosen, first * Words::kSize, sums.before);
+    return sums.total;
   }
 
   // Of the j-th value chosen.
   ATTNPREP_DEVICE uint32_t Place(int32_t j) const { return shared_.places[j]; }
 
  private:
-  static constexpr int kOwnBins = kBins / Words::kSize / kSelectThreads;
-
   // Maps scores to bins in order, whatever its numbers are, and NaN to the last. A bin's code is a
   // float whose lowest bits are its number.
   struct Scale {
@@ -131,19 +134,19 @@ class Chooser {
     }
   };
 
-  ATTNPREP_DEVICE Words& OwnBins(int i) const { return shared_.bins[threadIdx.x * kOwnBins + i]; }
-  ATTNPREP_DEVICE void ClearBins() const {
-#pragma unroll
-    for (int i = 0; i < kOwnBins; ++i) shared_.bins[threadIdx.x + i * kSelectThreads] = {};
+  ATTNPREP_DEVICE Words& OwnBins() const {
+    static_assert(kBins == kSelectThreads * Words::kSize);
+    return shared_.bins[threadIdx.x];
   }
-  // The address wraps, so `bin` may have any highest bits that `excess` has too.
+  // Counts bin `bin - excess`. The difference goes into the base, so it costs no instruction.
   ATTNPREP_DEVICE void Count(uint32_t bin, uint32_t excess = 0) const {
     const uint32_t base = __cvta_generic_to_shared(shared_.bins) - excess * sizeof(uint32_t);
     asm volatile("red.shared.add.u32 [%0], 1;" : : "r"(bin * 4u + base) : "memory");
   }
 
   ATTNPREP_DEVICE Scale CountScores(int32_t groups) const {
-    ClearBins();
+    OwnBins() = {};
+    if (threadIdx.x < kWarpLanes) shared_.few[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared_.few_count = 0;
     __syncthreads();
     // Every warp looks at the same groups. The range is widened upwards, where the best are.
@@ -159,7 +162,7 @@ class Chooser {
     const auto flip = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
     const Scale scale(FromBits(flip(__reduce_min_sync(kAllLanes, flip(Bits(low))))),
                       FromBits(flip(__reduce_max_sync(kAllLanes, flip(Bits(high))))));
-#pragma unroll kUnroll
+#pragma unroll 1
     for (int32_t group = threadIdx.x; group < groups; group += kSelectThreads) {
       const Words values = values_[group];
 #pragma unroll
@@ -172,26 +175,19 @@ class Chooser {
   // At least `wanted` values have been counted.
   ATTNPREP_DEVICE Found FindBin(uint32_t wanted) {
     __syncthreads();
-    Words counts[kOwnBins];
-    uint32_t own = 0;
-#pragma unroll
-    for (int i = 0; i < kOwnBins; ++i) {
-      counts[i] = OwnBins(i);
-#pragma unroll
-      for (const uint32_t count : counts[i].v) own += count;
-    }
+    const Words counts = OwnBins();
+    const uint32_t own = counts.v[0] + counts.v[1] + counts.v[2] + counts.v[3];
     // One less than the values wanted from a bin on. It wraps for the bins after the one to find.
     uint32_t left = wanted - 1 - scan_.OfThreads(own).before;
     if (left < own) {
       Found found = {};
 #pragma unroll
-      for (uint32_t i = 0; i < kOwnBins * Words::kSize; ++i) {
-        const uint32_t count = counts[i / Words::kSize].v[i % Words::kSize];
+      for (uint32_t i = 0; i < Words::kSize; ++i) {
+        const uint32_t count = counts.v[i];
         if (left < count) found = {i, left, count};
         left -= count;
       }
-      shared_.found = {threadIdx.x * kOwnBins * Words::kSize + found.bin, found.wanted + 1,
-                       found.members};
+      shared_.found = {threadIdx.x * Words::kSize + found.bin, found.wanted + 1, found.members};
     }
     __syncthreads();
     return shared_.found;
@@ -206,7 +202,7 @@ class Chooser {
     own.ForMembers([&](uint32_t, uint32_t key) { range = {min(range.x, key), max(range.y, key)}; });
     range = over_warp(range);
     if (Lane() == 0) shared_.ranges[Warp()] = range;
-    ClearBins();
+    OwnBins() = {};
     __syncthreads();
     const auto [low, high] = over_warp(shared_.ranges[Lane() % BlockScan::kWarps]);
     if (high == 0) found.wanted = 0;
@@ -222,51 +218,64 @@ class Chooser {
     return true;
   }
 
-  // Settles a bin that has at most a member for each lane. Each warp ranks its own.
-  ATTNPREP_DEVICE void RankFew(Own& own, Found& found) const {
+  // Chooses from a bin that has at most a member for each lane. Every warp ranks them all, so that
+  // one barrier serves both this and the sums of what is chosen, which it returns.
+  ATTNPREP_DEVICE BlockScan::Sums ChooseOfFew(Own& own, const Found& found) {
+    uint64_t* few = shared_.few;
     own.ForMembers([&](uint32_t bit, uint32_t key) {
-      shared_.few[atomicAdd(&shared_.few_count, 1)] = {key, threadIdx.x * 32 + bit};
+      few[atomicAdd(&shared_.few_count, 1)] = uint64_t{key} << 32 | ~(threadIdx.x * 32 + bit);
     });
-    __syncthreads();
-    const uint2 other = Lane() < found.members ? shared_.few[Lane()] : uint2{};
+    BlockScan::Sums sums = scan_.OfThreads(__popc(own.chosen));
+    const uint64_t member = few[Lane()];
+    uint32_t rank = 0;
 #pragma unroll 1
-    for (uint32_t left =
-             __ballot_sync(kAllLanes, other.x > 0 && other.y / 32 / kWarpLanes == Warp());
-         left != 0;) {
-      const auto [key, place] = shared_.few[PopHighest(left)];
-      const bool better = (other.x > key) | ((other.x == key) & (other.y < place));
-      if ((__popc(__ballot_sync(kAllLanes, better)) < found.wanted) & (place / 32 == threadIdx.x))
-        own.chosen |= 1u << place % 32;
+    for (uint32_t first = 0; first < found.members; first += 8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) rank += few[first + i] > member;
     }
-    found.wanted = 0;
+    const bool wins = (member >> 32 != 0) & (rank < found.wanted);
+    const uint32_t place = ~static_cast<uint32_t>(member), warp = place / 32 / kWarpLanes;
+    sums.total += __popc(__ballot_sync(kAllLanes, wins));
+    sums.before += __popc(__ballot_sync(kAllLanes, wins & (warp < Warp())));
+#pragma unroll 1
+    for (uint32_t left = __ballot_sync(kAllLanes, wins & (warp == Warp())); left != 0;) {
+      const uint32_t winner = __shfl_sync(kAllLanes, place, PopHighest(left));
+      sums.before += winner / 32 < threadIdx.x;
+      if (winner / 32 == threadIdx.x) own.chosen |= 1u << winner % 32;
+    }
+    return sums;
   }
 
-  // Of the chosen values and the first `ties` members. Returns their number.
-  ATTNPREP_DEVICE int32_t WritePlaces(Own own, uint32_t ties, uint32_t place) {
+  // The same for equal members, of which it chooses the first `ties`.
+  ATTNPREP_DEVICE BlockScan::Sums ChooseFirst(Own& own, uint32_t ties) {
     static_assert(kMaxGroups * Words::kSize < 1 << 16, "One sum holds both counts.");
-    const auto sums = scan_.OfThreads(__popc(own.chosen) | __popc(own.members) << 16);
+    const BlockScan::Sums sums = scan_.OfThreads(__popc(own.chosen) | __popc(own.members) << 16);
     const uint32_t ties_before = Min(sums.before >> 16, ties);
 #pragma unroll 1
     for (uint32_t left = ties - ties_before; left > 0 && own.members != 0; --left) {
       own.chosen |= own.members & -own.members;
       own.members &= own.members - 1;
     }
-    uint32_t at = __cvta_generic_to_shared(shared_.places + (sums.before & 0xFFFF) + ties_before);
+    return {(sums.before & 0xFFFF) + ties_before, (sums.total & 0xFFFF) + ties};
+  }
+
+  // Bit 0 of `chosen` stands for `place`.
+  ATTNPREP_DEVICE void WritePlaces(uint32_t chosen, uint32_t place, uint32_t before) const {
+    uint32_t at = __cvta_generic_to_shared(shared_.places + before);
     constexpr int kAtOnce = 7;  // Predicates that one instruction sets.
 #pragma unroll 1
-    for (; own.chosen != 0; own.chosen >>= kAtOnce, place += kAtOnce) {
+    for (; chosen != 0; chosen >>= kAtOnce, place += kAtOnce) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         asm volatile(
             "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u16 [%0], %2; @p add.u32 %0, %0, "
             "2; }"
             : "+r"(at)
-            : "r"(own.chosen & 1u << i), "r"(place + i)
+            : "r"(chosen & 1u << i), "r"(place + i)
             : "memory");
       }
     }
     __syncthreads();
-    return (sums.total & 0xFFFF) + ties;
   }
 
   Shared& shared_;

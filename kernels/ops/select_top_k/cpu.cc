@@ -14,7 +14,11 @@ std::vector<int32_t> BestIndices(const SelectTopK& p, int32_t t, const SelectTop
   if (!p.Selects(span.size)) return indices;
   std::vector<uint32_t> keys(indices.size());
   SelectTopK::Faults faults;
-  for (const int32_t i : indices) keys[i] = p.KeyAt(t, span, i, faults);
+  for (const int32_t i : indices) {
+    uint32_t key[1];
+    p.KeysAt(t, span, i, key, faults);
+    keys[i] = key[0];
+  }
   faults.Count(context);
   std::erase_if(indices, [&](int32_t i) { return keys[i] == 0; });
   const int32_t top_k = std::min<int32_t>(p.top_k, indices.size());

@@ -27,7 +27,7 @@ struct SelectTopKTask : Task<SelectTopK> {
   };
 
   static constexpr int kThreads = kSelectThreads;
-  static constexpr int kRegisters = 64;
+  static constexpr int kRegisters = 80;  // Shared memory leaves room for three blocks.
   static constexpr int kSharedBytes = sizeof(Shared);
   // Rows are split while that leaves every block an SM of its own.
   static constexpr int32_t kMaxBlocks = 128, kMaxParts = 8;
@@ -40,7 +40,7 @@ struct SelectTopKTask : Task<SelectTopK> {
 
   explicit SelectTopKTask(const SelectTopK& params)
       : Task<SelectTopK>{.p = params},
-        eager(Source::kCheap && p.tokens <= kFewTokens && !p.starts.data && 1),
+        eager(Source::kCheap && p.tokens <= kFewTokens && !p.starts.data),
         vectorized(p.top_k % Words::kSize == 0 && HoldsGroups(p.out)),
         direct(vectorized && p.map_count == 1 && DirectMap::Takes(p.maps[0])) {
     const bool splits = p.Entries(p.width) > kShort * Words::kSize;
@@ -55,12 +55,19 @@ struct SelectTopKTask : Task<SelectTopK> {
     const auto in_order = [](int32_t group) { return group; };
     SelectTopK::Faults faults;
     TileShare first_tile;
-    if constexpr (Source::kCheap) {
-      const Source whole(p, t, {.size = p.width});
-      first_tile = List::Load(whole, eager & (part == 0) ? whole.groups() : 0, in_order, faults);
-    }
-    Plan(t, part, shared, context);
-    const Source source(p, t, shared.span);
+    const Source source = [&] {
+      if constexpr (Source::kCheap) {
+        Source row(p, t, {.size = p.width});
+        first_tile = List::Load(row, eager & (part == 0) ? row.groups() : 0, in_order, faults);
+        Plan(t, part, shared, context);
+        if (!eager) return Source(p, t, shared.span);
+        row.Resize(shared.span.size, p.top_k);
+        return row;
+      } else {
+        Plan(t, part, shared, context);
+        return Source(p, t, shared.span);
+      }
+    }();
     const int32_t groups = source.groups();
 
     List list(shared.list);
@@ -71,10 +78,6 @@ struct SelectTopKTask : Task<SelectTopK> {
       if (eager) list.Append(source, first_tile, groups, in_order, faults);
       const int32_t done = eager ? List::kTile : 0;
       AppendAll(source, groups - done, [&](int32_t i) { return done + i; }, list, faults);
-      if (parts > 1) {
-        Wait();
-        Arrive();
-      }
     } else {
       const int32_t each = (groups + parts - 1) >> __popc(parts - 1);
       const int32_t begin = part * each, end = Min(begin + each, groups);
@@ -95,11 +98,19 @@ struct SelectTopKTask : Task<SelectTopK> {
         Arrive();
       }
     }
-    shared.map.PrefetchTable(source.size());
+    // A short row's second arrival, once the others have had time for their first. The wait empties
+    // L1, so the table comes after it.
+    const auto meanwhile = [&] {
+      if (parts > 1 && groups <= kShort) {
+        Wait();
+        Arrive();
+      }
+      shared.map.PrefetchTable(source.size());
+    };
 
     int32_t chosen;
 #pragma unroll 1
-    while ((chosen = list.Choose(p.top_k)) < p.top_k && bound > -INFINITY) [[unlikely]] {
+    while ((chosen = list.Choose(p.top_k, meanwhile)) < p.top_k && bound > -INFINITY) [[unlikely]] {
       SelectTopK::Faults counted;
       list.Clear();
       ReadRow(source, p.top_k, 0, groups, bound = -INFINITY, list, counted);

@@ -51,16 +51,11 @@ struct alignas(16) DirectMap {
             .start = static_cast<uint32_t>(target.start)};
   }
 
-  // Brings in the table's entries for the first `rows` rows, a sector for each thread.
+  // Brings into L1 the table's entries for the first `rows` rows, a sector for each thread.
   ATTNPREP_DEVICE void PrefetchTable(uint32_t rows) const {
     const uint32_t column = threadIdx.x * 8;
     if (uint64_t{column} << shift < Min(rows, lookups))
-      asm volatile(
-          "prefetch.global."
-          "L1"
-          " [%0];"
-          :
-          : "l"(table + column));
+      asm volatile("prefetch.global.L1 [%0];" : : "l"(table + column));
   }
 
   // What Slots needs of memory.

@@ -108,28 +108,39 @@ struct SelectTopK {
     return number * block.value() + block.Remainder(entry);
   }
 
-  // 0 for an entry without a score.
-  ATTNPREP_HD uint32_t KeyAt(int32_t t, const Span& span, int32_t entry, Faults& faults) const {
-    const auto read = [&](int32_t column) {
-      const uint32_t key = KeyOf(ScoresOf(t, span)[column]);
-      faults.nans += key == kNanKey;
-      return key;
+  // The keys of the entries from `first` on, with 0 for one that has no score. They are selects and
+  // not branches, so that the GPU loads for all at once.
+  template <int kEntries>
+  ATTNPREP_HD void KeysAt(int32_t t, const Span& span, int32_t first, uint32_t (&keys)[kEntries],
+                          Faults& faults) const {
+    const int32_t each = block.value(), size = Entries(span.size);
+    const Floats row = ScoresOf(t, span);
+    const auto read = [&](bool wanted, int32_t column) {
+      const uint32_t key = KeyOf(row[wanted ? column : 0]);
+      faults.nans += wanted & (key == kNanKey);
+      return wanted ? key : 0;
     };
-    const int32_t each = block.value();
     if (candidates.data) {
-      const int64_t first = int64_t{candidates.At<int32_t>(t)[block.Quotient(entry)]} * each;
-      const int32_t place = block.Remainder(entry);
-      faults.candidates += (first >= span.size) & (place == 0);
-      if (first < 0 || first + place >= span.size) return 0;
-      return read(compact_scores ? entry : first + place);
+      for (int i = 0; i < kEntries; ++i) {
+        const int32_t entry = Min(first + i, size - 1), place = block.Remainder(entry);
+        const int64_t start = int64_t{candidates.At<int32_t>(t)[block.Quotient(entry)]} * each;
+        const bool exists = first + i < size;
+        faults.candidates += exists & (start >= span.size) & (place == 0);
+        keys[i] = read(exists & (start >= 0) & (start + place < span.size),
+                       compact_scores ? entry : start + place);
+      }
+      return;
     }
-    if (each > 1 && (entry + 1) * each >= span.size) return UINT32_MAX;
-    uint32_t best = 0;
-    for (int32_t i = 0; i < each; ++i) {
-      const uint32_t key = read(entry * each + i);
-      best = key > best ? key : best;
+    for (int i = 0; i < kEntries; ++i) keys[i] = each > 1 && first + i == size - 1 ? UINT32_MAX : 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 4
+#endif
+    for (int32_t place = 0; place < each; ++place) {
+      for (int i = 0; i < kEntries; ++i) {
+        const uint32_t key = read(first + i < size - (each > 1), (first + i) * each + place);
+        keys[i] = key > keys[i] ? key : keys[i];
+      }
     }
-    return best;
   }
 
   // Whether the list of `map` is the last result here, row for row.

@@ -32,13 +32,12 @@ ATTNPREP_DEVICE float GuessBound(const ScoreSource<kBf16>& source, int32_t top_k
   static_assert(Sample::kMost <= std::decay_t<decltype(list)>::kCapacity);
   const Sample sample(source.groups());
   SelectTopK::Faults ignored;
-  const auto prefetch = [&] {
-    if (threadIdx.x == 0) source.PrefetchGroups(begin, Min(begin + kPrefetchDistance, end));
-  };
-  if (0) prefetch();
+  // The groups that load later are asked for at once.
+  for (uint32_t i = list.kTile + threadIdx.x; i < sample.size(); i += kSelectThreads)
+    source.PrefetchLine(sample.Group(i));
   AppendAll(source, sample.size(), [&](uint32_t i) { return sample.Group(i); }, list, ignored);
-  if (!0) prefetch();
-  // Neighbours' scores may be alike, which doubles the deviation from the number expected.
+  if (threadIdx.x == 0) source.PrefetchGroups(begin, Min(begin + kPrefetchDistance, end));
+  // Neighbours' scores may be alike, so these are three deviations of groups and not six of scores.
   const float expected = __fdividef(top_k, sample.step());
   const float bound = list.Bound(expected + 6 * expected * rsqrtf(expected) + 8);
   list.Clear();
@@ -80,7 +79,7 @@ ATTNPREP_DEVICE void ReadRow(const ScoreSource<kBf16>& source, int32_t top_k, in
   }
 }
 
-// Entries cost more to load than to choose among, so they have no bound.
+// Entries cost more to load than to choose among, so they have no bound. Each block trims its own.
 ATTNPREP_DEVICE float GuessBound(const EntrySource&, int32_t, int32_t, int32_t,
                                  Shortlist<EntrySource>&) {
   return -INFINITY;
@@ -90,10 +89,10 @@ ATTNPREP_DEVICE void ReadRow(const EntrySource& source, int32_t top_k, int32_t b
                              float, Shortlist<EntrySource>& list, SelectTopK::Faults& faults) {
 #pragma unroll 1
   while (begin < end) {
-    if (list.room() == 0) list.Trim(top_k);
     const int32_t count = Min(list.room(), end - begin);
     AppendAll(source, count, [&](int32_t i) { return begin + i; }, list, faults);
     begin += count;
+    if (list.groups() * Words::kSize > top_k) list.Trim(top_k);
   }
 }
 

@@ -8,7 +8,7 @@ namespace attnprep::kernels {
 
 class Sample {
  public:
-  static constexpr uint32_t kLeast = 512, kMost = 1536;
+  static constexpr uint32_t kLeast = 256, kMost = 1536;
 
   // Of a row of more than kMost groups and at most 2^24. It leaves out the first and the last.
   ATTNPREP_HD explicit Sample(uint32_t groups)

@@ -24,8 +24,8 @@ class Shortlist {
   // In groups. A whole tile fits beside the best K.
   static constexpr int32_t kTile = TileShare::kGroups * kSelectThreads;
   static constexpr int32_t kBest = SelectTopK::kMaxTopK / Words::kSize;
-  static constexpr int32_t kCapacity = kTile + kBest;
-  static_assert(kCapacity <= Chooser<Source>::kMaxGroups);
+  static constexpr int32_t kCapacity = Chooser<Source>::kMaxGroups;
+  static_assert(kTile + kBest <= kCapacity);
 
   struct Shared {
     Words values[kCapacity];
@@ -39,6 +39,7 @@ class Shortlist {
       : shared_(shared), chooser_(shared.chooser, shared.values), size_(size), sealed_(size) {}
 
   // In groups, like `count` below.
+  ATTNPREP_DEVICE int32_t groups() const { return (size_ + Words::kSize - 1u) / Words::kSize; }
   ATTNPREP_DEVICE int32_t room() const { return kCapacity - groups(); }
   ATTNPREP_DEVICE void Clear() { size_ = sealed_ = 0; }
   ATTNPREP_DEVICE BlockScan& scan() { return chooser_.scan(); }
@@ -137,7 +138,10 @@ class Shortlist {
   }
 
   // Returns the number of the best `top_k`, whose indices Chosen then gives in order.
-  ATTNPREP_DEVICE int32_t Choose(int32_t top_k) { return chooser_.Choose(groups(), top_k); }
+  template <typename Meanwhile>
+  ATTNPREP_DEVICE int32_t Choose(int32_t top_k, Meanwhile meanwhile) {
+    return chooser_.Choose(groups(), top_k, meanwhile);
+  }
   ATTNPREP_DEVICE int32_t Chosen(int32_t j) const { return At(shared_.indices, chooser_.Place(j)); }
 
   // Keeps the best `top_k`. Returns the least of their keys, or 0 if there are fewer.
@@ -193,7 +197,6 @@ class Shortlist {
   }
 
  private:
-  ATTNPREP_DEVICE int32_t groups() const { return (size_ + Words::kSize - 1u) / Words::kSize; }
   ATTNPREP_DEVICE static uint32_t& At(Words* words, int32_t place) {
     return reinterpret_cast<uint32_t*>(words)[place];
   }
@@ -220,7 +223,7 @@ class Shortlist {
     Shortlist list(shared, size);
     __syncthreads();
     if (threadIdx.x == 0) shared.least_key = UINT32_MAX;
-    const int32_t kept = list.Choose(top_k);
+    const int32_t kept = list.Choose(top_k, [] {});
     uint32_t least = UINT32_MAX;
     // Entries only move down, so a round overwrites nothing that a later one reads.
 #pragma unroll 1

@@ -40,12 +40,15 @@ class ScoreSource {
   static constexpr int kLineGroups = kBf16 ? 16 : 8;  // Of the cache.
   static constexpr uint32_t kAbsent = ~0u;            // A NaN that Mend leaves to no entry.
 
-  ATTNPREP_DEVICE ScoreSource(const SelectTopK& p, int32_t t, const SelectTopK::Span& span)
-      : size_(span.size) {
+  ATTNPREP_DEVICE ScoreSource(const SelectTopK& p, int32_t t, const SelectTopK::Span& span) {
     const auto address = reinterpret_cast<uintptr_t>(p.ScoresOf(t, span).data);
     data_ = reinterpret_cast<const Packed*>(address & -sizeof(Packed));
     lead_ = address % sizeof(Packed) / (sizeof(Packed) / Words::kSize);
-    groups_ = size_ > p.top_k ? (lead_ + size_ + Words::kSize - 1u) / Words::kSize : 0;
+    Resize(span.size, p.top_k);
+  }
+  ATTNPREP_DEVICE void Resize(uint32_t size, uint32_t top_k) {
+    size_ = size;
+    groups_ = size > top_k ? (lead_ + size + Words::kSize - 1) / Words::kSize : 0;
   }
 
   ATTNPREP_DEVICE int32_t groups() const { return groups_; }
@@ -129,11 +132,7 @@ class EntrySource {
 
   ATTNPREP_DEVICE Words Load(int32_t group, SelectTopK::Faults& faults) const {
     Words keys;
-#pragma unroll
-    for (int i = 0; i < Words::kSize; ++i) {
-      const int32_t entry = First(group) + i;
-      keys.v[i] = entry < size_ ? p_.KeyAt(t_, span_, entry, faults) : kAbsent;
-    }
+    p_.KeysAt(t_, span_, First(group), keys.v, faults);
     return keys;
   }
   ATTNPREP_DEVICE static bool Suspect(const Words&, const Words&) { return false; }
