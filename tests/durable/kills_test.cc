@@ -202,13 +202,15 @@ TEST_P(KillsTest, SoakAtRandomMoments) {
     absl::SleepFor(absl::Microseconds(random() % 5000));  // Into the calls that follow a check.
     ++killed;
     Replace(SIGKILL);
+    if (killed % 20 == 0) std::cout << killed << " kills so far\n" << std::flush;
   }
   stop = true;
   threads.clear();
 
   int checked = 0;
   for (const Chatter& chatter : chatters) checked += chatter.checked;
-  std::cout << kills << " kills, " << commits << " commits, " << checked << " sequences checked\n";
+  std::cout << kills << " kills, " << commits << " commits, " << checked << " sequences checked\n"
+            << std::flush;
   for (const char* cache : {"a", "b", "c"}) {
     ToyEngine engine(Join(), cache, ToySpec());
     Must(engine.sequences().Recover());
@@ -222,10 +224,12 @@ TEST_P(KillsTest, SoakAtRandomMoments) {
     const v1::CacheStatus status = Must(engine.sequences().Status());
     for (const v1::PoolStatus& pool : status.pools()) EXPECT_EQ(pool.used_pages(), 0);
   }
-  EXPECT_TRUE(Eventually([&] {
+  // The GPU's free memory is everybody's, so other work that began meanwhile gets time to end.
+  const auto no_leak = [&] {
     const auto after = held();
     return after.first <= before.first && after.second <= before.second + (32 << 20);
-  }));
+  };
+  EXPECT_TRUE(Eventually(no_leak, absl::Seconds(3) * kills));
 }
 
 }  // namespace

@@ -43,8 +43,8 @@ T Must(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Polls for up to 20 seconds.
-bool Eventually(const std::function<bool()>& condition);
+// Polls until `limit` has passed.
+bool Eventually(const std::function<bool()>& condition, absl::Duration limit = absl::Seconds(20));
 
 // $ATTNPREP_BINARY, or where Bazel puts //cli:attnprep for a test that has it as data.
 std::string ServiceBinary();
