@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from attnprep import errors
 from attnprep._device import CURE, Device, Unmap
 from attnprep.v1 import service_pb2, sharing_pb2
 
+_ALREADY_MAPPED = driver.CUresult.CUDA_ERROR_ALREADY_MAPPED
 _BUFFER_ID = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
@@ -78,8 +80,13 @@ class CudaDevice(Device):
         handle = driver.CUipcMemHandle()
         _bytes_of(handle).raw = region.handle.cuda_ipc
         flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        deadline = time.monotonic() + 2
         with self._current():
             failed, address = driver.cuIpcOpenMemHandle(handle, flags)
+            # It says so while another thread is opening or closing the same memory.
+            while failed == _ALREADY_MAPPED and time.monotonic() < deadline:
+                time.sleep(0.002)
+                failed, address = driver.cuIpcOpenMemHandle(handle, flags)
         if failed:
             raise errors.FailedPreconditionError(
                 f"cannot map the service's memory ({failed.name}); run `attnprep doctor` here"
