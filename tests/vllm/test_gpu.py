@@ -35,12 +35,19 @@ def assert_as_stock(stock, ours, label):
     assert max(gaps) <= 2 * own
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [("v4", [FP8]), ("v32", [FP8]), ("glm", [])],
-    ids=["v4", "v32", "glm-bf16"],
-)
-def test_matches_stock(gpu_rig, family, options):
+CASES = {
+    "v4": ("v4", [FP8]),
+    "v32": ("v32", [FP8]),
+    "glm-bf16": ("glm", []),
+    "v41-dspark": ("v41", [FP8, drafts(5, "dspark")]),
+    "glm53": ("glm53", []),
+    "k2": ("k2", []),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_stock(gpu_rig, case):
+    family, options = CASES[case]
     model = gpu_rig.model(family)
     assert_as_stock(gpu_rig.stock(model, *options), gpu_rig.ours(model, *options), family)
     assert gpu_rig.metrics("attnprep_faults") == {}
