@@ -223,8 +223,10 @@ def _v4_weights(config: Config, r: _Random) -> Weights:
 
     ends = {"embed": r.matrix(VOCAB, hidden, hidden**0.5), "head": r.matrix(VOCAB, hidden, 3)}
     weights = _within("", ends | {"norm": r.norm(hidden)}, ".weight")
-    marks = {f"image_{name}": r.normal(hidden) for name in ("start", "end", "newline")}
-    weights |= marks if v41 else mix("hc_head", 4, 1)
+    if v41:
+        weights |= {f"image_{name}": r.normal(hidden) for name in ("start", "end", "newline")}
+    else:
+        weights |= mix("hc_head", 4, 1)
     for n, ratio in enumerate(config["compress_ratios"][: config["num_hidden_layers"]]):
         weights |= _within(f"layers.{n}.", layer(ratio, n))
     if markov := config.get("dspark_markov_rank"):

@@ -11,7 +11,7 @@ from rig import FP8, ask, drafts, gap
 DSPARK = drafts(5, "dspark")
 # The prompt's tokens, those of a hit, and the options.
 CASES = {
-    # A chunk begins inside a group of two, and ends on the row of the ring that it first read.
+    # A chunk begins inside a group of two, and goes round the ring of state.
     "v41": (103, 64, [FP8, DSPARK, "--max-num-batched-tokens=63"]),
     "v4_dspark": (262, 256, [FP8, DSPARK]),
     "glm53": (300, 256, []),
