@@ -35,8 +35,7 @@ class Chooser {
       uint16_t places[SelectTopK::kMaxTopK];  // Of the chosen values, in order.
     };
     Found found;
-    // Keys, each above the complement of its thread and bit, so that the earlier place is larger.
-    alignas(16) uint64_t few[kWarpLanes];
+    uint2 few[kWarpLanes];  // Keys, each with its thread and bit.
     uint32_t few_count;
     uint2 ranges[BlockScan::kWarps];
     BlockScan::Shared sums;
@@ -56,13 +55,10 @@ class Chooser {
     return found.members - found.wanted <= wanted / 2 ? scale.Below(found.bin) : NAN;
   }
 
-  // Returns how many it chose, which is fewer than `wanted` only if that is all. It calls
-  // `meanwhile` once, when the histogram's atomics are under way.
-  template <typename Meanwhile>
-  ATTNPREP_DEVICE int32_t Choose(int32_t groups, uint32_t wanted, Meanwhile meanwhile) {
-    const Scale scale = groups > 0 ? CountScores(groups) : Scale(0, 0);
-    meanwhile();
+  // Returns how many it chose, which is fewer than `wanted` only if that is all.
+  ATTNPREP_DEVICE int32_t Choose(int32_t groups, uint32_t wanted) {
     if (groups == 0) return 0;
+    const Scale scale = CountScores(groups);
     Found found = FindBin(Min<uint32_t>(wanted, groups * Words::kSize));
 
     const uint32_t each = (groups + kSelectThreads - 1u) / kSelectThreads | 1;
@@ -82,8 +78,8 @@ class Chooser {
     own.members ^= own.chosen;
     while (found.members > kWarpLanes && Narrow(own, found)) {
     }
-    const BlockScan::Sums sums =
-        found.members <= kWarpLanes ? ChooseOfFew(own, found) : ChooseFirst(own, found.wanted);
+    if (found.members <= kWarpLanes) RankFew(own, found);
+    const BlockScan::Sums sums = ChooseFirst(own, found.wanted);
     WritePlaces(own.chosen, first * Words::kSize, sums.before);
     return sums.total;
   }
@@ -146,7 +142,6 @@ class Chooser {
 
   ATTNPREP_DEVICE Scale CountScores(int32_t groups) const {
     OwnBins() = {};
-    if (threadIdx.x < kWarpLanes) shared_.few[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared_.few_count = 0;
     __syncthreads();
     // Every warp looks at the same groups. The range is widened upwards, where the best are.
@@ -218,35 +213,26 @@ class Chooser {
     return true;
   }
 
-  // Chooses from a bin that has at most a member for each lane. Every warp ranks them all, so that
-  // one barrier serves both this and the sums of what is chosen, which it returns.
-  ATTNPREP_DEVICE BlockScan::Sums ChooseOfFew(Own& own, const Found& found) {
-    uint64_t* few = shared_.few;
+  // Settles a bin that has at most a member for each lane. Each warp ranks its own.
+  ATTNPREP_DEVICE void RankFew(Own& own, Found& found) const {
     own.ForMembers([&](uint32_t bit, uint32_t key) {
-      few[atomicAdd(&shared_.few_count, 1)] = uint64_t{key} << 32 | ~(threadIdx.x * 32 + bit);
+      shared_.few[atomicAdd(&shared_.few_count, 1)] = {key, threadIdx.x * 32 + bit};
     });
-    BlockScan::Sums sums = scan_.OfThreads(__popc(own.chosen));
-    const uint64_t member = few[Lane()];
-    uint32_t rank = 0;
+    __syncthreads();
+    const uint2 other = Lane() < found.members ? shared_.few[Lane()] : uint2{};
 #pragma unroll 1
-    for (uint32_t first = 0; first < found.members; first += 8) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) rank += few[first + i] > member;
+    for (uint32_t left =
+             __ballot_sync(kAllLanes, other.x > 0 && other.y / 32 / kWarpLanes == Warp());
+         left != 0;) {
+      const auto [key, place] = shared_.few[PopHighest(left)];
+      const bool better = (other.x > key) | ((other.x == key) & (other.y < place));
+      if ((__popc(__ballot_sync(kAllLanes, better)) < found.wanted) & (place / 32 == threadIdx.x))
+        own.chosen |= 1u << place % 32;
     }
-    const bool wins = (member >> 32 != 0) & (rank < found.wanted);
-    const uint32_t place = ~static_cast<uint32_t>(member), warp = place / 32 / kWarpLanes;
-    sums.total += __popc(__ballot_sync(kAllLanes, wins));
-    sums.before += __popc(__ballot_sync(kAllLanes, wins & (warp < Warp())));
-#pragma unroll 1
-    for (uint32_t left = __ballot_sync(kAllLanes, wins & (warp == Warp())); left != 0;) {
-      const uint32_t winner = __shfl_sync(kAllLanes, place, PopHighest(left));
-      sums.before += winner / 32 < threadIdx.x;
-      if (winner / 32 == threadIdx.x) own.chosen |= 1u << winner % 32;
-    }
-    return sums;
+    found.wanted = 0;
   }
 
-  // The same for equal members, of which it chooses the first `ties`.
+  // Chooses the first `ties` members too. Returns the sums of all that is chosen.
   ATTNPREP_DEVICE BlockScan::Sums ChooseFirst(Own& own, uint32_t ties) {
     static_assert(kMaxGroups * Words::kSize < 1 << 16, "One sum holds both counts.");
     const BlockScan::Sums sums = scan_.OfThreads(__popc(own.chosen) | __popc(own.members) << 16);

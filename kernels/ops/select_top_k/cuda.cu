@@ -78,6 +78,10 @@ struct SelectTopKTask : Task<SelectTopK> {
       if (eager) list.Append(source, first_tile, groups, in_order, faults);
       const int32_t done = eager ? List::kTile : 0;
       AppendAll(source, groups - done, [&](int32_t i) { return done + i; }, list, faults);
+      if (parts > 1) {
+        Wait();
+        Arrive();
+      }
     } else {
       const int32_t each = (groups + parts - 1) >> __popc(parts - 1);
       const int32_t begin = part * each, end = Min(begin + each, groups);
@@ -98,19 +102,11 @@ struct SelectTopKTask : Task<SelectTopK> {
         Arrive();
       }
     }
-    // A short row's second arrival, once the others have had time for their first. The wait empties
-    // L1, so the table comes after it.
-    const auto meanwhile = [&] {
-      if (parts > 1 && groups <= kShort) {
-        Wait();
-        Arrive();
-      }
-      shared.map.PrefetchTable(source.size());
-    };
+    shared.map.PrefetchTable(source.size());  // The barrier's wait empties L1.
 
     int32_t chosen;
 #pragma unroll 1
-    while ((chosen = list.Choose(p.top_k, meanwhile)) < p.top_k && bound > -INFINITY) [[unlikely]] {
+    while ((chosen = list.Choose(p.top_k)) < p.top_k && bound > -INFINITY) [[unlikely]] {
       SelectTopK::Faults counted;
       list.Clear();
       ReadRow(source, p.top_k, 0, groups, bound = -INFINITY, list, counted);

@@ -138,10 +138,7 @@ class Shortlist {
   }
 
   // Returns the number of the best `top_k`, whose indices Chosen then gives in order.
-  template <typename Meanwhile>
-  ATTNPREP_DEVICE int32_t Choose(int32_t top_k, Meanwhile meanwhile) {
-    return chooser_.Choose(groups(), top_k, meanwhile);
-  }
+  ATTNPREP_DEVICE int32_t Choose(int32_t top_k) { return chooser_.Choose(groups(), top_k); }
   ATTNPREP_DEVICE int32_t Chosen(int32_t j) const { return At(shared_.indices, chooser_.Place(j)); }
 
   // Keeps the best `top_k`. Returns the least of their keys, or 0 if there are fewer.
@@ -223,7 +220,7 @@ class Shortlist {
     Shortlist list(shared, size);
     __syncthreads();
     if (threadIdx.x == 0) shared.least_key = UINT32_MAX;
-    const int32_t kept = list.Choose(top_k, [] {});
+    const int32_t kept = list.Choose(top_k);
     uint32_t least = UINT32_MAX;
     // Entries only move down, so a round overwrites nothing that a later one reads.
 #pragma unroll 1
