@@ -15,8 +15,7 @@ from pathlib import Path
 
 import torch
 
-from bench.engine import models
-from bench.engine.family import Family, depth_that_fits, warm_up
+from bench.engine.family import FAMILIES, Family, depth_that_fits, warm_up
 from bench.engine.server import Server
 
 
@@ -42,7 +41,7 @@ def _at_once(families: list[Family], work: Callable[[Server], object]) -> list[F
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("families", nargs="+", choices=models.FAMILIES)
+    parser.add_argument("families", nargs="+", choices=FAMILIES)
     parser.add_argument("--folder", type=Path, help="for the results, the models and the logs")
     parser.add_argument("--depth", type=float, help="the share of each model's layers to serve")
     parser.add_argument(

@@ -15,6 +15,7 @@ import attnprep
 from bench.engine import kernel_times, models
 from bench.engine.server import Server, cached_tokens, text, through
 
+FAMILIES = ("v4", "v32", "glm")  # Those that take the options below, at any depth.
 REQUESTS, PROFILED_REQUESTS = (1, 32, 256), 32
 SHARED_TOKENS, OWN_TOKENS, NEW_TOKENS, LONG_TOKENS = 4096, 16, 128, 32000
 ROUNDS, LONG_PROMPTS = 3, 5

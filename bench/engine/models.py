@@ -87,7 +87,6 @@ _REAL: dict[str, Config] = {
     "v3": _V3,
     "k2": _V3 | {"model_type": "kimi_k2", "num_attention_heads": 64, "rope_theta": 50000},
 }  # fmt: skip
-FAMILIES = tuple(_REAL)
 
 
 def real(family: str) -> Config:
