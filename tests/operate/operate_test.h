@@ -17,18 +17,6 @@ namespace attnprep::test {
   INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values("cuda"), \
                            [](const auto& test) { return test.param; })
 
-// A folder whose path is short enough for a socket. It is removed with its contents.
-class TemporaryFolder {
- public:
-  TemporaryFolder() { CHECK(mkdtemp(path_.data()) != nullptr); }
-  ~TemporaryFolder() { std::filesystem::remove_all(path_); }
-
-  std::string operator/(std::string_view name) const { return absl::StrCat(path_, "/", name); }
-
- private:
-  std::string path_ = "/tmp/attnprep-test-XXXXXX";
-};
-
 struct Ended {
   int exit_code;  // -1 after a signal.
   std::string output;

@@ -2,6 +2,8 @@
 #ifndef ATTNPREP_TESTS_SERVICE_FIXTURE_H_
 #define ATTNPREP_TESTS_SERVICE_FIXTURE_H_
 
+#include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
@@ -11,6 +13,7 @@
 
 #include "absl/log/check.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "bench/main_job.h"
 #include "bench/scrape.h"
 #include "client/cpp/client.h"
@@ -48,6 +51,19 @@ bool Eventually(const std::function<bool()>& condition, absl::Duration limit = a
 
 // $ATTNPREP_BINARY, or where Bazel puts //cli:attnprep for a test that has it as data.
 std::string ServiceBinary();
+
+// A folder whose path is short enough for a socket. It is removed with its contents.
+class TemporaryFolder {
+ public:
+  TemporaryFolder() { CHECK(mkdtemp(path_.data()) != nullptr); }
+  ~TemporaryFolder() { std::filesystem::remove_all(path_); }
+
+  const std::string& path() const { return path_; }
+  std::string operator/(std::string_view name) const { return absl::StrCat(path_, "/", name); }
+
+ private:
+  std::string path_ = "/tmp/attnprep-test-XXXXXX";
+};
 
 // A client, with a stream and a cache for the main job.
 struct Engine {

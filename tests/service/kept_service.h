@@ -2,7 +2,6 @@
 #define ATTNPREP_TESTS_SERVICE_KEPT_SERVICE_H_
 
 #include <csignal>
-#include <cstdlib>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -19,7 +18,6 @@ class KeptService {
  public:
   // The keeper's program is beside `binary`, or where Bazel puts it.
   KeptService(std::string binary, const std::string& device) : binary_(std::move(binary)) {
-    CHECK(mkdtemp(folder_.data()) != nullptr);
     flags_ = {"--device=" + device, "--address=" + address(), "--keeper=" + keeper_address(),
               "--workspace_mib=64", "--staging_mib=16",       "--drain_timeout=0"};
     StartKeeper();
@@ -27,13 +25,12 @@ class KeptService {
   ~KeptService() {
     service_.reset();
     keeper_.reset();
-    std::filesystem::remove_all(folder_);
     runtime::SharedMemory::RemoveOrphans();
   }
 
-  const std::string& folder() const { return folder_; }
-  std::string address() const { return "unix:" + folder_ + "/socket"; }
-  std::string keeper_path() const { return folder_ + "/socket.keeper"; }
+  const std::string& folder() const { return folder_.path(); }
+  std::string address() const { return "unix:" + folder_ / "socket"; }
+  std::string keeper_path() const { return folder_ / "socket.keeper"; }
   std::string keeper_address() const { return "unix:" + keeper_path(); }
   LocalService& service() { return *service_; }
   ChildProcess& keeper() { return *keeper_; }
@@ -69,7 +66,7 @@ class KeptService {
 
  private:
   const std::string binary_;
-  std::string folder_ = "/tmp/attnprep-test-XXXXXX";
+  const TemporaryFolder folder_;
   std::vector<std::string> flags_;
   std::unique_ptr<ChildProcess> keeper_;
   std::unique_ptr<LocalService> service_;
