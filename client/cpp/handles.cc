@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "client/cpp/client.h"
+#include "client/cpp/connection.h"
 
 namespace attnprep {
 
@@ -30,19 +30,19 @@ absl::StatusOr<std::span<std::byte>> Cache::Pages(std::string_view view) const {
 }
 
 Results& Results::operator=(Results other) noexcept {
-  client_.swap(other.client_);
+  connection_.swap(other.connection_);
   response_.Swap(&other.response_);
   readers_.swap(other.readers_);
   return *this;
 }
 
 Results::~Results() {
-  if (client_ != nullptr) client_->ReleaseLater(response_, readers_);
+  if (connection_ != nullptr) connection_->ReleaseLater(response_, readers_);
 }
 
 absl::Status Results::WaitOn(CUstream_st* stream) {
   if (std::ranges::count(readers_, stream) == 0) readers_.push_back(stream);
-  return client_->Wait(response_.done(), stream);
+  return connection_->Wait(response_.done(), stream);
 }
 
 const v1::Output* Results::Find(uint32_t op, std::string_view name) const {
@@ -59,7 +59,7 @@ const v1::Output* FindOutput(const google::protobuf::RepeatedPtrField<v1::Output
 
 std::byte* Results::data(uint32_t op, std::string_view name) const {
   const v1::Output* output = Find(op, name);
-  return output == nullptr || output->lease() == 0 ? nullptr : client_->Locate(*output);
+  return output == nullptr || output->lease() == 0 ? nullptr : connection_->Locate(*output);
 }
 
 }  // namespace attnprep

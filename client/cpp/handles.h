@@ -22,6 +22,7 @@
 namespace attnprep {
 
 class Client;
+class Connection;
 
 // Memory that this process and the service both reach. Copies share it. Calls in flight keep the
 // service's side alive, but this process's streams must be done with it before the last copy goes.
@@ -71,7 +72,6 @@ class Cache {
   friend class Client;
 
   Region slab_;
-  std::shared_ptr<runtime::Memory> durable_;  // The slab's mapping, if it outlives the service.
   std::shared_ptr<const v1::Cache> cache_;
 };
 
@@ -93,10 +93,10 @@ class Results {
 
  private:
   friend class Client;
-  Results(std::shared_ptr<Client> client, v1::RunResponse response)
-      : client_(std::move(client)), response_(std::move(response)) {}
+  Results(std::shared_ptr<Connection> connection, v1::RunResponse response)
+      : connection_(std::move(connection)), response_(std::move(response)) {}
 
-  std::shared_ptr<Client> client_;  // Null once moved from.
+  std::shared_ptr<Connection> connection_;  // Null once moved from.
   v1::RunResponse response_;
   absl::InlinedVector<CUstream_st*, 2> readers_;
 };

@@ -79,6 +79,7 @@ absl::StatusOr<Outputs> ModelRunner::Run(absl::StatusOr<OpList> list) {
 
 absl::StatusOr<const Outputs*> ModelRunner::Begin(Batch batch, const Values& given) {
   batch_ = {};
+  shared_ = {};  // After a step that was cut off, it holds a dead service's workspace.
   ABSL_ASSIGN_OR_RETURN(shared_, Run(layers_.Begin(batch, given)));
   batch_ = std::move(batch);
   for (const auto& [name, ref] : shared_.refs_) {

@@ -9,15 +9,17 @@ namespace attnprep {
 
 using PlanStub = v1::PlanService::Stub;
 
-Plan::Plan(Client& client, PlanMemory memory)
-    : client_(client.shared_from_this()),
+Plan::Plan(const Client& client, std::shared_ptr<Connection> connection, PlanMemory memory)
+    : connection_(std::move(connection)),
       stub_(v1::PlanService::NewStub(client.channel())),
       memory_(std::move(memory)) {}
 
 absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(Client& client, v1::CreatePlanRequest request,
                                                    PlanMemory memory) {
-  std::unique_ptr<Plan> plan(new Plan(client, std::move(memory)));
-  ABSL_ASSIGN_OR_RETURN(auto response, client.Call(*plan->stub_, &PlanStub::CreatePlan, request));
+  ABSL_ASSIGN_OR_RETURN(const auto connection, client.Live());
+  std::unique_ptr<Plan> plan(new Plan(client, connection, std::move(memory)));
+  ABSL_ASSIGN_OR_RETURN(auto response,
+                        connection->Call(*plan->stub_, &PlanStub::CreatePlan, request));
   plan->plan_ = std::move(*response.mutable_plan());
   LOG_IF(WARNING, !plan->plan_.advice().empty()) << plan->plan_.advice();
 
@@ -31,7 +33,7 @@ absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(Client& client, v1::CreatePla
   }
   ABSL_ASSIGN_OR_RETURN(plan->stages_,
                         inprocess::Stages::Create(*plan->session_, request, plan->plan_,
-                                                  client.workspace(), regions));
+                                                  connection->workspace(), regions));
   return plan;
 }
 
@@ -42,7 +44,7 @@ Plan::~Plan() {
   for (const v1::PlannedStage& stage : plan_.stages()) {
     for (const v1::Output& output : stage.outputs()) ids.push_back(output.lease());
   }
-  client_->Release(ids);
+  connection_->Release(ids);
 }
 
 absl::Status Plan::Start(uint32_t steps) {
@@ -52,13 +54,13 @@ absl::Status Plan::Start(uint32_t steps) {
   v1::StartStepsRequest request;
   request.set_plan(plan_.id());
   request.set_steps(steps);
-  return client_->Call(*stub_, &PlanStub::StartSteps, request).status();
+  return connection_->Call(*stub_, &PlanStub::StartSteps, request).status();
 }
 
 absl::Status Plan::Reset() {
   v1::ResetPlanRequest request;
   request.set_plan(plan_.id());
-  ABSL_RETURN_IF_ERROR(client_->Call(*stub_, &PlanStub::ResetPlan, request).status());
+  ABSL_RETURN_IF_ERROR(connection_->Call(*stub_, &PlanStub::ResetPlan, request).status());
   stages_->Reset();
   return absl::OkStatus();
 }
@@ -66,7 +68,7 @@ absl::Status Plan::Reset() {
 std::byte* Plan::data(uint32_t stage, uint32_t op, std::string_view name) const {
   if (std::cmp_greater_equal(stage, plan_.stages_size())) return nullptr;
   const v1::Output* output = FindOutput(plan_.stages(stage).outputs(), op, name);
-  return output == nullptr ? nullptr : client_->Locate(*output);
+  return output == nullptr ? nullptr : connection_->Locate(*output);
 }
 
 }  // namespace attnprep

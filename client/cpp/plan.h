@@ -48,9 +48,9 @@ class Plan {
   const v1::Plan& proto() const { return plan_; }
 
  private:
-  Plan(Client& client, PlanMemory memory);
+  Plan(const Client& client, std::shared_ptr<Connection> connection, PlanMemory memory);
 
-  const std::shared_ptr<Client> client_;
+  const std::shared_ptr<Connection> connection_;
   const std::unique_ptr<v1::PlanService::Stub> stub_;
   const PlanMemory memory_;
   v1::Plan plan_;

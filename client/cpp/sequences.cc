@@ -243,7 +243,8 @@ absl::StatusOr<uint64_t> Sequences::ExportTo(v1::ExportSource source, const Clie
   v1::ExportToRequest request;
   source.set_cache(cache_);
   *request.mutable_source() = std::move(source);
-  request.set_connection(client.connection());
+  ABSL_ASSIGN_OR_RETURN(const auto connection, client.Live());
+  request.set_connection(connection->id());
   *request.mutable_target() = target;
   ABSL_ASSIGN_OR_RETURN(const auto response, Call(&Stub::ExportTo, std::move(request)));
   return response.bytes();
@@ -255,7 +256,8 @@ absl::StatusOr<v1::ImportFromResponse> Sequences::ImportFrom(v1::ImportTarget ta
   v1::ImportFromRequest request;
   target.set_cache(cache_);
   *request.mutable_target() = std::move(target);
-  request.set_connection(client.connection());
+  ABSL_ASSIGN_OR_RETURN(const auto connection, client.Live());
+  request.set_connection(connection->id());
   *request.mutable_source() = source;
   return Call(&Stub::ImportFrom, std::move(request));
 }

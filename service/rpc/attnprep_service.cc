@@ -98,10 +98,11 @@ class ConnectStream final : public grpc::ServerWriteReactor<v1::ConnectResponse>
 };
 
 absl::Status AddRegion(Connection& connection, std::shared_ptr<runtime::Memory> memory,
-                       v1::Region& region) {
+                       v1::Region& region, uint64_t earlier_id = 0) {
   region.set_bytes(memory->bytes().size());
-  ABSL_ASSIGN_OR_RETURN(const uint64_t id,
-                        connection.Add(Kind::kRegion, std::make_shared<Region>(std::move(memory))));
+  ABSL_ASSIGN_OR_RETURN(
+      const uint64_t id,
+      connection.Add(Kind::kRegion, std::make_shared<Region>(std::move(memory)), earlier_id));
   region.set_id(id);
   return absl::OkStatus();
 }
@@ -141,7 +142,8 @@ class AttnPrepService final
     return On(*request, "RegisterRegion", *context, [&](Connection& connection) -> absl::Status {
       auto memory = core_.allocator().Import(request->handle());
       ABSL_RETURN_IF_ERROR(Prefixed("handle.", memory.status()));
-      return AddRegion(connection, *std::move(memory), *response->mutable_region());
+      return AddRegion(connection, *std::move(memory), *response->mutable_region(),
+                       request->earlier_id());
     });
   }
 

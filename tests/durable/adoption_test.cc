@@ -1,8 +1,6 @@
 // A cache through its service's death, its keeper's, and another release.
 #include <cuda_runtime_api.h>
 
-#include <future>
-
 #include "client/inprocess/attnprep.h"
 #include "runtime/slab_header.h"
 #include "tests/durable/durable_test.h"
@@ -27,21 +25,6 @@ class AdoptionTest : public DurableTest {
   std::string Find(size_t bytes) {
     const auto client = Join();
     return Peek(client->device(), Must(client->OpenCache("kv")).slab().data(), bytes);
-  }
-  static v1::Tensor Start(const Cache& cache, int64_t bytes) {
-    return cache.slab().Tensor(v1::DATA_TYPE_UINT8, {bytes});
-  }
-  static std::string Peek(runtime::Device& device, const void* from, size_t bytes) {
-    std::string text(bytes, '\0');
-    const auto stream = Must(device.NewStream());
-    CHECK_OK(stream->Copy(text.data(), from, bytes));
-    CHECK_OK(stream->Synchronize());
-    return text;
-  }
-  static void Poke(runtime::Device& device, void* to, std::string_view text) {
-    const auto stream = Must(device.NewStream());
-    CHECK_OK(stream->Copy(to, text.data(), text.size()));
-    CHECK_OK(stream->Synchronize());
   }
   Descriptor Part(std::string_view part) {
     const Descriptor keeper = Must(ConnectPacketSocket(kept().keeper_path()));
@@ -70,26 +53,6 @@ TEST_P(AdoptionTest, ACacheOutlivesAKillAndAStopWithNoClientHoldingIt) {
   bench::MainJob job = engine.NewJob(kJob);
   EXPECT_OK(engine.RunAndCheck(job, 1));  // It reads the RoPE table.
   EXPECT_THAT(kept().Kept(), SizeIs(2));
-}
-
-TEST_P(AdoptionTest, AClientKeepsItsMappingAndItsIdsWhenItReconnects) {
-  Leave("before");
-  Cache cache = Must(Join()->OpenCache("kv"));
-  const v1::Tensor tensor = Start(cache, 6);
-  const auto device = Must(runtime::OpenDevice(Join()->server().device()));
-  kept().Stop(SIGKILL);
-  Poke(*device, cache.slab().data(), "during");
-  EXPECT_FAILS(Client::Reconnect(Where(), {&cache}, absl::ZeroDuration()), kUnavailable);
-  auto waiting = std::async([&] { return Client::Reconnect(Where(), {&cache}, absl::Minutes(1)); });
-  kept().Start();
-  const auto client = Must(waiting.get());
-  EXPECT_EQ(Must(client->Read(tensor)), "during");
-  ASSERT_OK(client->Write(tensor, "after!"));
-  EXPECT_EQ(Peek(*device, cache.slab().data(), 6), "after!");
-
-  ASSERT_OK(client->DeleteCache("kv"));
-  Leave("other");
-  EXPECT_FAILS(Client::Reconnect(Where(), {&cache}, absl::Minutes(1)), kNotFound, "not the one");
 }
 
 TEST_P(AdoptionTest, TheCInterfaceMapsACacheThatOutlivesTheService) {

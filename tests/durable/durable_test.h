@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tests/operate/operate_test.h"
@@ -32,6 +33,21 @@ class DurableTest : public ServiceTest {
   }
   double Gauge(std::string_view series) {
     return Must(bench::ScrapeMetric(kept_->service(), series));
+  }
+  static v1::Tensor Start(const Cache& cache, int64_t bytes) {
+    return cache.slab().Tensor(v1::DATA_TYPE_UINT8, {bytes});
+  }
+  static std::string Peek(runtime::Device& device, const void* from, size_t bytes) {
+    std::string text(bytes, '\0');
+    const auto stream = Must(device.NewStream());
+    CHECK_OK(stream->Copy(text.data(), from, bytes));
+    CHECK_OK(stream->Synchronize());
+    return text;
+  }
+  static void Poke(runtime::Device& device, void* to, std::string_view text) {
+    const auto stream = Must(device.NewStream());
+    CHECK_OK(stream->Copy(to, text.data(), text.size()));
+    CHECK_OK(stream->Synchronize());
   }
 
  private:

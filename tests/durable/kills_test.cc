@@ -142,6 +142,20 @@ TEST_P(KillsTest, AStepThatWasScheduledBeforeAKillRunsAndCommitsAfterIt) {
   EXPECT_EQ(engine.Peek(again.id(), Ids(1 + kChatTokens, 1)), expected);
 }
 
+TEST_P(KillsTest, AnEngineThatWasCutOffInAStepRepeatsItWithTheSameClient) {
+  const ToyEngine::Sight expected = Undisturbed();
+  ToyEngine engine(Join(), "kv", ToySpec());
+  const uint64_t id = Must(engine.sequences().Create("chat")).id();
+  engine.Extend(id, Ids(1, 200));
+  const TokenIds rest = Ids(201, kChatTokens - 200);
+  engine.Run(Must(engine.sequences().Append({{id, kChatTokens - 200}})), {rest}, {.layers = 1});
+  Replace(SIGKILL);
+  ASSERT_TRUE(Eventually([&] { return absl::IsUnavailable(engine.Synchronize()); }));
+  ASSERT_TRUE(Eventually([&] { return engine.sequences().Recover().ok(); }));
+  engine.Extend(id, rest);
+  EXPECT_EQ(engine.Peek(id, Ids(1 + kChatTokens, 1)), expected);
+}
+
 TEST_P(KillsTest, ASnapshotBesideAKeeperBringsBackNothingStaleAndLeavesNothingBehind) {
   const std::string snapshots = "--snapshot_dir=" + kept().folder() + "/state";
   Replace(SIGTERM, {snapshots});
