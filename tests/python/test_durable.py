@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import stored
@@ -155,6 +156,21 @@ def test_lost_calls_are_reported_once_and_the_wait_for_a_service_ends(kept):
         assert_bf16(client.run(normalize(q))["q_out"][:, :2], rms(q))
     with pytest.raises(attnprep.UnavailableError):
         client.list_caches()
+
+
+def test_a_thread_hears_of_lost_calls_although_another_has_reconnected(kept):
+    with attnprep.Client(kept.address) as client, ThreadPoolExecutor(1) as other:
+        other.submit(client.synchronize).result()
+        client.connection.submitted += 1
+        kept.kill()
+        eventually(lambda: client.connection.ended)
+        kept.start()
+        with pytest.raises(attnprep.UnavailableError, match="has ended"):
+            client.synchronize()
+        client.synchronize()
+        with pytest.raises(attnprep.UnavailableError, match="has ended"):
+            other.submit(client.synchronize).result()
+        other.submit(client.synchronize).result()
 
 
 @only_cpu

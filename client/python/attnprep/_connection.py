@@ -94,10 +94,10 @@ class Connection:
             raise errors.AbortedError("the service has aborted this connection")
 
     def report_lost_calls(self) -> None:
-        """After its end: raises, once, if calls have returned whose results never came."""
-        if self._finished < self.submitted:
-            self._finished = self.submitted
-            self.check()
+        """Raises if it has ended, and calls have returned whose results never came."""
+        with self.lock:
+            if self.ended is not None and self._finished < self.submitted:
+                self.check()
 
     def call(self, request: Message, encoded: bytes = b"") -> Any:
         """As `Stubs.call`. It fills in the request's `connection`, if it has one."""

@@ -87,6 +87,7 @@ class Client(Closing):
         self._connect = functools.partial(Connection, address, request, timeout)
         self._reconnect_timeout = reconnect_timeout
         self._reconnecting = threading.RLock()
+        self._thread = threading.local()  # Its `connection` is the last that this thread used.
         self._closed = False
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self._use(Regions(self._connect()))
@@ -102,8 +103,16 @@ class Client(Closing):
     def live(self) -> Regions:
         """For `Cache` and `Plan`: the regions, of the next service if a durable one has gone."""
         regions = self.regions
-        if regions.connection.ended is None:
-            return regions
+        last = getattr(self._thread, "connection", regions.connection)
+        if last is not None and last.ended is not None:
+            self._thread.connection = None  # Each thread is told once.
+            last.report_lost_calls()
+        if regions.connection.ended is not None:
+            regions = self._follow()
+        self._thread.connection = regions.connection
+        return regions
+
+    def _follow(self) -> Regions:
         deadline = time.monotonic() + self._reconnect_timeout
         with self._reconnecting:
             while self.server.keeper and not self._closed:
@@ -112,14 +121,13 @@ class Client(Closing):
                 try:
                     self._reconnect()
                 except errors.UnavailableError:
-                    if time.monotonic() >= deadline or not self.connection.closed:
+                    if time.monotonic() >= deadline:
                         raise
                     time.sleep(_RECONNECT_POLL)
             return self.regions
 
     def _reconnect(self) -> None:
         with self.connection.lock:
-            self.connection.report_lost_calls()
             self._pool.clear()
         self.regions.close()  # The next service may need its memory.
         regions = Regions(self._connect())
