@@ -7,6 +7,12 @@ import transformers
 
 FAMILIES = ("deepseek_v4", "deepseek_v32", "glm_moe_dsa")
 VOCABULARY = 512
+_SMALL_VISION = {
+    "hidden_size": 16,
+    "num_heads": 1,
+    "out_hidden_size": 16,
+    "projection_intermediate_size": 16,
+}
 
 
 def _settings(family: str, tiny: bool) -> dict[str, Any]:
@@ -43,6 +49,17 @@ def _settings(family: str, tiny: bool) -> dict[str, Any]:
         "n_group": 1,
         "topk_group": 1,
     }
+    if family == "glm5_next":
+        text = shared | {
+            "num_hidden_layers": 4,
+            "layer_types": ["linear_attention", *["full_attention"] * 2, "linear_attention"],
+            "indexer_types": ["full", "full", "shared", "full"],
+            "index_kpool": 4,
+            "linear_num_heads": 2,
+            "linear_head_dim": 16,
+            "pad_token_id": None,
+        }
+        return {"text_config": text, "vision_config": {"depth": 0, **_SMALL_VISION}}
     if family == "deepseek_v3":
         del shared["index_topk"], shared["index_n_heads"]
         shared["max_position_embeddings"] = 163840
@@ -61,15 +78,17 @@ def _settings(family: str, tiny: bool) -> dict[str, Any]:
 def make_model(family: str, device: torch.device, tiny: bool) -> Any:
     """Returns an fp32 model in which every weight matters. Each call gives the same one."""
     config = transformers.AutoConfig.for_model(family, **_settings(family, tiny))
+    sees = hasattr(config, "vision_config")
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = auto.from_config(
             config, attn_implementation="eager", experts_implementation="eager"
         )
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
             weight.normal_(1.0 if name.endswith("weight") else 0.0, 0.2, generator=generator)
-        elif name.endswith(("position_bias", "embed_tokens.weight")):
+        elif name.endswith(("position_bias", "compress_ape", "embed_tokens.weight")):
             weight.normal_(generator=generator)
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5, generator=generator)

@@ -20,6 +20,7 @@ from attnprep.client import Client
 from attnprep.runner import ModelRunner
 from attnprep.sequences import Sequences
 from attnprep.transformers._families import FAMILIES, Attention
+from attnprep.transformers._linear import LinearAttention
 from attnprep.transformers._step import Step
 from attnprep.v1 import sequences_pb2, view_pb2
 
@@ -86,10 +87,11 @@ class Adapter(Closing):
     ) -> None:
         self._model = model
         self._base = base = model.base_model
-        family = FAMILIES.get(model.config.model_type)
+        self._text = text = model.config.get_text_config()
+        family = FAMILIES.get(text.model_type)
         if family is None:
             raise errors.InvalidArgumentError(
-                f"the model's type is {model.config.model_type!r}, and not {', '.join(FAMILIES)}"
+                f"the model's type is {text.model_type!r}, and not {', '.join(FAMILIES)}"
             )
         if model.device != client.device:
             raise errors.InvalidArgumentError(
@@ -101,13 +103,19 @@ class Adapter(Closing):
             )
         config = json.loads(model.config.to_json_string(use_diff=False))
         spec = {"max_sequences": 8, **spec, "managed": True}
+        self._attentions: list[Attention | LinearAttention] = []
+        for layer in base.get_decoder().layers:
+            if getattr(layer, "block_type", None) == "linear_attention":
+                self._attentions.append(linear := LinearAttention(layer.self_attn))
+                spec["recurrent_state_bytes"] = linear.state_bytes
+            else:
+                self._attentions.append(family(layer.self_attn))
         cache = client.create_cache(name, config=config, open_existing=True, **spec)
         if cache.info.model.spec.index_format != view_pb2.PAGE_FORMAT_INDEX_FP8:
             raise errors.InvalidArgumentError("the adapter reads only index_fp8 keys")
         self.runner = ModelRunner(cache, in_process=in_process)
         self.sequences = Sequences(name, client.address)
         self._step: tuple[Step, torch.Tensor] | None = None
-        self._attentions = [family(layer.self_attn) for layer in base.layers]
         self._weights_id, self._keep_sequences = weights_id, keep_sequences
         try:
             self._declare_weights()
@@ -136,7 +144,7 @@ class Adapter(Closing):
 
     def close(self) -> None:
         """Restores the model. The cache and its sequences stay in the service."""
-        for module in (self._base, *(layer.self_attn for layer in self._base.layers)):
+        for module in (self._base, *(attention.module for attention in self._attentions)):
             vars(module).pop("forward", None)
         vars(self._model).pop("generate", None)
         self.sequences.close()
@@ -148,7 +156,8 @@ class Adapter(Closing):
             weights_id = fingerprint(self._base.state_dict().items())
         self.sequences.declare_weights(weights_id, keep_sequences=self._keep_sequences)
         for index, attention in enumerate(self._attentions):
-            self.runner.layers.set_weights(index, **attention.weights())
+            if isinstance(attention, Attention):
+                self.runner.layers.set_weights(index, **attention.weights())
         self._declared = _versions(self._base)
 
     def _generate(self, own: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,6 +197,9 @@ class Adapter(Closing):
         past = _past_among(kwargs)
         if past is None:
             return own(**kwargs)
+        # Every image has the same tokens, so a key could go on after another one.
+        if images := [n for n in kwargs if n.startswith("pixel_values") and kwargs[n] is not None]:
+            raise errors.InvalidArgumentError(f"the adapter takes no {images[0]}")
         if _versions(self._base) != self._declared:
             self._declare_weights()
         tokens = kwargs.get("input_ids")
@@ -219,10 +231,10 @@ class Adapter(Closing):
 
     def _no_mask(self) -> Any:
         """What a model takes for a finished mask, so that it builds none."""
-        if self._base.config.model_type == "deepseek_v3":
+        if self._text.model_type == "deepseek_v3":
             return torch.empty(0, 0, 0, 0)
         # The sparse models take one for each type of layer, or of mask.
-        return collections.defaultdict(lambda: None, dict.fromkeys(self._base.config.layer_types))
+        return collections.defaultdict(lambda: None, dict.fromkeys(self._text.layer_types))
 
     def _record(self, past: ServiceCache, row: int, start: int, tokens: torch.Tensor) -> None:
         if start != past.lengths[row]:
@@ -235,13 +247,21 @@ class Adapter(Closing):
             self.sequences.record_tokens(past.ids[row], start, _token_ids(tokens))
 
     def _attention(
-        self, own: Any, index: int, attention: Attention, hidden_states: torch.Tensor, **kwargs: Any
+        self,
+        own: Any,
+        index: int,
+        attention: Attention | LinearAttention,
+        hidden_states: torch.Tensor,
+        **kwargs: Any,
     ) -> Any:
         if self._step is None:
             return own(hidden_states, **kwargs)
         step, real = self._step
         flat = hidden_states.flatten(0, 1)
         output = torch.zeros_like(flat)
+        if isinstance(attention, LinearAttention):
+            output[real] = step.linear_layer(index, attention, flat[real]).to(flat.dtype)
+            return output.view_as(hidden_states)
         output[real] = step.layer(index, attention, flat[real]).to(flat.dtype)
         return attention.returned(output.view_as(hidden_states))
 

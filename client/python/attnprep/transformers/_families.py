@@ -120,10 +120,11 @@ class DeepseekV3(Attention):
 
     def project(self, x: torch.Tensor) -> Tensors:
         q = self.queries(x)
-        absorbed = q[..., :-64].transpose(0, 1) @ self._up()[0]
+        nope = self.module.qk_nope_head_dim
+        absorbed = q[..., :nope].transpose(0, 1) @ self._up()[0]
         return self.latents(x) | {
             "q_nope": absorbed.bfloat16().transpose(0, 1),
-            "q_rope": q.bfloat16()[..., -64:],
+            "q_rope": q.bfloat16()[..., nope:],
         }
 
     def finish(self, attended: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
@@ -159,9 +160,27 @@ class GlmMoeDsa(DeepseekV32):
         return output, None, None
 
 
+class Glm5Next(GlmMoeDsa):
+    """Its layers with sparse attention."""
+
+    def weights(self) -> Tensors:
+        weights = super().weights()
+        if (indexer := self.module.indexer) is not None:
+            weights["index_ape"] = indexer.index_kpool_compress_ape
+        return weights
+
+    def project(self, x: torch.Tensor) -> Tensors:
+        inputs = super().project(x)
+        del inputs["q_rope"], inputs["k_rope"]
+        if (indexer := self.module.indexer) is not None:
+            inputs["index_gate"] = (x @ indexer.index_kpool_compress_gate.T).bfloat16()
+        return inputs
+
+
 FAMILIES: dict[str, type[Attention]] = {
     "deepseek_v4": DeepseekV4,
     "deepseek_v3": DeepseekV3,
     "deepseek_v32": DeepseekV32,
     "glm_moe_dsa": GlmMoeDsa,
+    "glm5_next_text": Glm5Next,
 }

@@ -9,6 +9,7 @@ from attnprep.layers import Batch
 from attnprep.ops import Outputs
 from attnprep.runner import ModelRunner
 from attnprep.transformers._families import Attention, DeepseekV3
+from attnprep.transformers._linear import LinearAttention
 from attnprep.v1 import model_pb2
 
 
@@ -37,8 +38,18 @@ class Step:
             self._top_k = self._share(self._select(layer, queries))
         attend = self._decode if self._batch.decode_requests else self._prefill
         attended = attend(layer, queries["q_out"][:, : self._model.heads], attention.sinks)
-        rope = self._runner.cache.tensor(layer.rope_table)[self._positions]
+        table = layer.rope_table
+        rope = self._runner.cache.tensor(table)[self._positions] if table else x[:, :0]
         return attention.finish(attended, rope)
+
+    def linear_layer(self, index: int, attention: LinearAttention, x: torch.Tensor) -> torch.Tensor:
+        """Likewise, for a layer that has no calls."""
+        values, tokens = self._batch.values, self._batch.tokens
+        pages = self._runner.layers.pages(index, "recurrent")
+        firsts = values["recurrent.table"].table[: len(tokens), 0].tolist()
+        slots = values["recurrent.slots"].split(tokens)
+        requests = zip(x.split(tokens), firsts, slots, strict=True)
+        return torch.cat([attention.run(own, pages, at, to.tolist()) for own, at, to in requests])
 
     def _select(self, layer: model_pb2.Layer, queries: Outputs) -> torch.Tensor:
         visible = (self._positions + 1) // self._model.config.index_ratio
