@@ -4,7 +4,7 @@ from types import SimpleNamespace as Fake
 
 import pytest
 import torch
-from no_gpu.interpreter import mend_interpreter
+from same_bytes import MOST_DIFFERING
 from vllm.models.deepseek_v4.common.ops.fused_inv_rope_fp8_quant import fused_inv_rope_fp8_quant
 from vllm.models.deepseek_v32.common.kernels import fused_norm_rope, fused_q
 
@@ -13,8 +13,6 @@ from attnprep.vllm import deepseek_v4, deepseek_v32
 from attnprep.vllm.pages import format_of
 
 TOKENS, NAMES = 62, ("attn", "keys")
-# Sums differ in their last place. Rounding to bf16 on the way changes one to four in a hundred.
-MOST_DIFFERING = 0.001
 CONFIG = Fake(
     kernel_config=Fake(sparse_indexer_topk_backend="auto"),
     model_config=Fake(hf_text_config=Fake(index_topk=128)),
@@ -34,16 +32,6 @@ def normal(*shape):
 def rope():
     angles = 7 * torch.rand(100, 32)
     return torch.randint(100, (TOKENS,)), torch.cat([angles.cos(), angles.sin()], 1)
-
-
-@pytest.fixture
-def client(any_rig):
-    if not any_rig.gpu:
-        mend_interpreter()
-    any_rig.start_service()
-    torch.manual_seed(0)
-    with attnprep.Client(any_rig.services[0].address) as client, torch.device(client.device):
-        yield client
 
 
 def kernels_of(family, client, monkeypatch, slots):

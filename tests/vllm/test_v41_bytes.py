@@ -4,15 +4,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from no_gpu.interpreter import mend_interpreter
+from same_bytes import assert_same_bytes, blank
 from vllm.models.deepseek_v41.common.ops import cache_utils, indexer_k_store
 from vllm.models.deepseek_v41.common.ops import fused_compress_quant_cache as compressor
 
 import attnprep
 
 LENGTH, EPS = 40, 1e-20
-# Sums differ in their last place. Rounding to bf16 on the way changes one to four in a hundred.
-MOST_DIFFERING = 0.001
 CONFIG = {
     "model_type": "deepseek_v41",
     "num_hidden_layers": 1,
@@ -52,25 +50,10 @@ def to_e2m1_pair(low, high):
     return (to_e2m1(low) | to_e2m1(high) << 4).to(tl.uint8)
 
 
-def assert_same_bytes(ours, stock):
-    ours, stock = (x.contiguous().view(torch.uint8) for x in (ours, stock))
-    assert stock.any() and (ours != stock).sum() <= MOST_DIFFERING * stock.count_nonzero()
-
-
-def blank(pages):
-    return torch.zeros_like(pages.squeeze(2), memory_format=torch.contiguous_format)
-
-
-@pytest.fixture
-def client(any_rig, monkeypatch):
-    if not any_rig.gpu:
-        mend_interpreter()
-    for module in (compressor, indexer_k_store):  # Only Blackwell has the instruction.
+@pytest.fixture(autouse=True)
+def without_blackwells_instruction(monkeypatch):
+    for module in (compressor, indexer_k_store):
         monkeypatch.setattr(module, "_fp32x2_to_fp4x2", to_e2m1_pair)
-    any_rig.start_service()
-    torch.manual_seed(0)
-    with attnprep.Client(any_rig.services[0].address) as client, torch.device(client.device):
-        yield client
 
 
 def begin(runner, start, stop, **options):
