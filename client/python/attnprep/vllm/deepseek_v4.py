@@ -1,6 +1,5 @@
 """The kernels of DeepSeek-V4, behind the signatures of vLLM's."""
 
-import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from vllm.forward_context import get_forward_context
 
 from attnprep import ops
 from attnprep.vllm import kernels, seams
+from attnprep.vllm.batch_maps import BatchMaps
 from attnprep.vllm.kernels import Stock
 from attnprep.vllm.top_k import Map, of_this_pass
 
@@ -36,14 +36,7 @@ class Kernels(kernels.Kernels):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        # vLLM's index maps work a position out from lengths, and ours take it from the batch. That
-        # is known while a builder runs. The steps between drafts have none, and keep vLLM's maps.
-        self._batch: Any = None
-        self._builder: Any = None
-        tokens = self._config.scheduler_config.max_num_batched_tokens
-        self._requests: dict[Any, Tensor] = collections.defaultdict(  # By builder.
-            lambda: torch.zeros(tokens, dtype=torch.int32, device=self._device)
-        )
+        self.maps = BatchMaps(self._config, self._views, self._device, self._launch)
         self._held: list[ops.Op] = []  # A layer's operations, until its projections have joined.
         layers = [module for module in self._modules if hasattr(module, "swa_cache_layer")]
         self._indexed = {a.indexer.indexer_op: a for a in layers if a.indexer is not None}
@@ -320,94 +313,3 @@ class Kernels(kernels.Kernels):
             "window_offset": window_offset,
             "bounded": self.BOUNDED,
         }
-
-    def build(
-        self,
-        stock: Stock,
-        builder: Any,
-        common_prefix_len: int,
-        common_attn_metadata: Any,
-        **kw: Any,
-    ) -> Any:
-        if common_attn_metadata.positions is not None:
-            self._builder, self._batch = builder, common_attn_metadata
-        try:
-            return stock(builder, common_prefix_len, common_attn_metadata, **kw)
-        finally:
-            self._batch = None
-
-    def _lookup(self, start: int, end: int) -> dict[str, Any]:
-        """The fields with which an index map finds the rows of some of the batch's tokens."""
-        batch = self._batch
-        return {
-            "positions": batch.positions[start:end],
-            "token_to_request": batch.token_to_req_indices(self._requests[self._builder])[
-                start:end
-            ],
-            "block_table": batch.block_table_tensor,
-            "view": self._views[self._builder.layer_names[0]],
-            "valid": batch.slot_mapping[start:end],
-        }
-
-    def compressed_slots(self, stock: Stock, tokens: int, *args: Any, **named: Any) -> Any:
-        if self._batch is None:
-            return stock(tokens, *args, **named)
-        out, ratio = named["out"], self._builder.compress_ratio
-        out[tokens:].fill_(-1)  # A graph may be wider than the batch.
-        self._launch(
-            ops.compressed_slots(**self._lookup(0, tokens), ratio=ratio, slots_out=out[:tokens])
-        )
-        return out[:tokens]
-
-    def window_indices(
-        self, stock: Stock, out: Tensor, lengths: Tensor, *args: Any, **named: Any
-    ) -> None:
-        if self._batch is None:
-            stock(out, lengths, *args, **named)
-            return
-        start, tokens = named["token_offset"], named["num_tokens"]
-        self._launch(
-            ops.window_indices(
-                **self._lookup(start, start + tokens),
-                window=self._builder.window_size,
-                slots_out=out[:tokens],
-                lengths_out=lengths[:tokens],
-            )
-        )
-
-    def compressed_indices(
-        self,
-        stock: Stock,
-        decode_out: Tensor,
-        decode_lengths: Tensor,
-        prefill_out: Tensor,
-        positions: Tensor,
-        ratio: int,
-        width: int,
-        decodes: int,
-        *_: Any,
-    ) -> None:
-        prefills = len(positions) - decodes
-        stage = []
-        if decodes:
-            stage.append(
-                ops.compressed_indices(
-                    **self._lookup(0, decodes),
-                    ratio=ratio,
-                    width=width,
-                    slots_out=decode_out[:decodes, :width],
-                    lengths_out=decode_lengths[:decodes],
-                )
-            )
-        if prefills:
-            stage.append(
-                ops.compressed_indices(
-                    **self._lookup(decodes, len(positions)),
-                    ratio=ratio,
-                    width=width,
-                    prefill_tokens=prefills,
-                    slots_out=prefill_out[:prefills, :width],
-                    lengths_out=prefill_out.new_empty(prefills),
-                )
-            )
-        self._launch(*stage)

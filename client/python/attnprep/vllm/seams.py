@@ -52,13 +52,13 @@ DEEPSEEK_V4 = _WINDOWED | {
     f"{_V4}.nvidia.flashmla:compute_global_topk_indices_and_lens": "global_topk",
     f"{_V4}.nvidia.flashmla:dequantize_and_gather_k_cache": "gather",
     f"{_V4}.nvidia.flashmla:combine_topk_swa_indices": "combine",
-    f"{_V4}.sparse_mla:DeepseekV4SparseMLAMetadataBuilder.build": "build",
-    f"{_V4}.sparse_mla:get_compressed_slot_mapping": "compressed_slots",
-    f"{_V4}.sparse_mla:_BUILD_C128A_TOPK_METADATA_KERNEL": "compressed_indices",
-    f"{_MLA}.indexer:DeepseekV32IndexerMetadataBuilder.build": "build",
-    f"{_MLA}.indexer:get_compressed_slot_mapping": "compressed_slots",
-    f"{_MLA}.sparse_swa:DeepseekSparseSWAMetadataBuilder.build": "build",
-    f"{_MLA}.sparse_swa:_COMPUTE_SWA_INDICES_AND_LENS_KERNEL": "window_indices",
+    f"{_V4}.sparse_mla:DeepseekV4SparseMLAMetadataBuilder.build": "maps.build",
+    f"{_V4}.sparse_mla:get_compressed_slot_mapping": "maps.compressed_slots",
+    f"{_V4}.sparse_mla:_BUILD_C128A_TOPK_METADATA_KERNEL": "maps.compressed_indices",
+    f"{_MLA}.indexer:DeepseekV32IndexerMetadataBuilder.build": "maps.build",
+    f"{_MLA}.indexer:get_compressed_slot_mapping": "maps.compressed_slots",
+    f"{_MLA}.sparse_swa:DeepseekSparseSWAMetadataBuilder.build": "maps.build",
+    f"{_MLA}.sparse_swa:_COMPUTE_SWA_INDICES_AND_LENS_KERNEL": "maps.window_indices",
 }
 
 # In `deepseek_v41.Kernels`, likewise.
