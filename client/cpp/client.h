@@ -32,7 +32,7 @@ namespace attnprep {
 // status() turns bad. Destroy the client and its handles then: they keep the service's memory
 // allocated.
 //
-// A service with --keeper is followed to its successor. Each thread that has used the client gets
+// But if a service with --keeper dies, keep the client. Each thread that has used it gets
 // UNAVAILABLE at least once, from a call or from status(), and must repeat its step. Its next call
 // reconnects. Caches and registered regions stay valid; results, fences, plans and the regions of
 // Allocate do not.
