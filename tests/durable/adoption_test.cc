@@ -12,8 +12,6 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::SizeIs;
 
-constexpr bench::JobShape kJob = {.tokens = 4, .heads = 2, .padded_heads = 8, .top_k = 64};
-
 class AdoptionTest : public DurableTest {
  protected:
   // A cache "kv" that begins with `text`.

@@ -12,6 +12,8 @@
 
 namespace attnprep::test {
 
+inline constexpr bench::JobShape kJob = {.tokens = 4, .heads = 2, .padded_heads = 8, .top_k = 64};
+
 // A service with a keeper.
 class DurableTest : public ServiceTest {
  protected:

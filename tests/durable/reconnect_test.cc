@@ -15,9 +15,6 @@ namespace {
 
 class ReconnectTest : public DurableTest {
  protected:
-  static constexpr bench::JobShape kShape = {
-      .tokens = 4, .heads = 2, .padded_heads = 8, .top_k = 64};
-
   // Returns once this thread has heard of it.
   void Kill(const Client& client) {
     kept().Stop(SIGKILL);
@@ -56,8 +53,11 @@ TEST_P(ReconnectTest, RegisteredMemoryKeepsItsIdAndTheServicesOwnIsRefused) {
   ASSERT_OK(client->Write(host.Tensor(v1::DATA_TYPE_UINT8, {4}), "host"));
   EXPECT_EQ(std::string_view(reinterpret_cast<const char*>(host.data()), 4), "host");
   EXPECT_FAILS(client->Read(lost.Tensor(v1::DATA_TYPE_UINT8, {4})), kFailedPrecondition, "restart");
-  if (!on_gpu()) return;  // Only a GPU has memory for Register.
+}
 
+TEST_P(ReconnectTest, TheEnginesOwnGpuMemoryKeepsItsId) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU has memory for Register";
+  const auto client = Join();
   const auto own = Must(client->device().Allocate(4096));
   const Region shared = Must(client->Register(own->bytes().data()));
   Restart(*client);
@@ -68,14 +68,14 @@ TEST_P(ReconnectTest, RegisteredMemoryKeepsItsIdAndTheServicesOwnIsRefused) {
 TEST_P(ReconnectTest, CallsGoOnButResultsAndPlansFromBeforeFail) {
   Engine engine(Where());
   engine.cache = Must(engine.client->CreateCache("kv", bench::MainJob::Layout()));
-  bench::MainJob before = engine.NewJob(kShape);
+  bench::MainJob before = engine.NewJob(kJob);
   Results results = Must(engine.client->Submit(before.call(), engine.stream->native()));
   v1::CreatePlanRequest request;
   *request.add_stages()->mutable_ops() = before.call().ops();
   const auto plan = Must(Plan::Create(*engine.client, request));
   Restart(*engine.client);
 
-  bench::MainJob after = engine.NewJob(kShape);
+  bench::MainJob after = engine.NewJob(kJob);
   EXPECT_OK(engine.RunAndCheck(after, 1));
   EXPECT_FAILS(results.WaitOn(engine.stream->native()), kUnavailable);
   EXPECT_FAILS(plan->Start(), kUnavailable, "has ended");
