@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from transformers.models.glm5_next import modeling_glm5_next
 
 
 class LinearAttention:
@@ -32,6 +31,9 @@ class LinearAttention:
         return torch.cat(outputs)
 
     def _advance(self, x: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # Here, so that other families' users do not wait for it.
+        from transformers.models.glm5_next import modeling_glm5_next
+
         module, tokens = self.module, x.shape[1]
         by_head = (1, tokens, module.num_heads, module.head_dim)
         history, memory = state.split(self._sizes)
