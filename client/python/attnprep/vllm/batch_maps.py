@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnprep import ops
 from attnprep.v1 import view_pb2
-from attnprep.vllm.kernels import Stock
+from attnprep.vllm.seams import Stock
 
 
 class BatchMaps:

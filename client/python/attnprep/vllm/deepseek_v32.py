@@ -10,7 +10,7 @@ from vllm.forward_context import get_forward_context, in_piecewise_cudagraph
 
 from attnprep import ops
 from attnprep.vllm import dense_mla, kernels, seams
-from attnprep.vllm.kernels import Stock
+from attnprep.vllm.seams import Stock
 from attnprep.vllm.top_k import Map
 
 _LATENT, _ROW = 512, 576

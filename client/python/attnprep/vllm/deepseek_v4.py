@@ -10,7 +10,7 @@ from vllm.forward_context import get_forward_context
 from attnprep import ops
 from attnprep.vllm import kernels, seams
 from attnprep.vllm.batch_maps import BatchMaps
-from attnprep.vllm.kernels import Stock
+from attnprep.vllm.seams import Stock
 from attnprep.vllm.top_k import Map, of_this_pass
 
 _UNSELECTED_RATIO = 128  # Its layers see all rows.

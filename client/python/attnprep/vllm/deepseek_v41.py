@@ -12,7 +12,7 @@ from vllm.forward_context import get_forward_context, in_piecewise_cudagraph
 import attnprep
 from attnprep import ops
 from attnprep.vllm import deepseek_v4, seams
-from attnprep.vllm.kernels import Stock
+from attnprep.vllm.seams import Stock
 
 _LATENT = 512
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnprep import ops
 from attnprep.vllm import kernels, seams
-from attnprep.vllm.kernels import Stock
+from attnprep.vllm.seams import Stock
 
 
 class Kernels(kernels.Kernels):

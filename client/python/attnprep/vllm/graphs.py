@@ -1,7 +1,7 @@
 """Runs the kernels of vLLM's full CUDA graphs in the service, with a plan for each graph."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,8 +9,7 @@ import torch
 import attnprep
 from attnprep import errors, ops
 from attnprep.vllm.recording import Buffers, Recording
-
-Stock = Callable[..., Any]
+from attnprep.vllm.seams import Stock
 
 
 class Graphs:

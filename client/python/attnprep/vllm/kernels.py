@@ -9,9 +9,8 @@ from vllm.forward_context import get_forward_context
 from attnprep import ops
 from attnprep.v1 import view_pb2
 from attnprep.vllm.pages import Pages
+from attnprep.vllm.seams import Stock
 from attnprep.vllm.top_k import TopK
-
-Stock = Callable[..., Any]
 
 
 class Kernels:

@@ -14,6 +14,7 @@ from typing import Any
 from attnprep import errors
 
 TESTED_VERSIONS = ("0.36",)
+Stock = Callable[..., Any]  # vLLM's own function.
 
 _V4 = "vllm.models.deepseek_v4"
 _V41 = "vllm.models.deepseek_v41"

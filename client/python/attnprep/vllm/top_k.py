@@ -9,8 +9,7 @@ from vllm.forward_context import get_forward_context
 
 from attnprep import ops
 from attnprep.v1 import view_pb2
-
-Stock = Callable[..., Any]
+from attnprep.vllm.seams import Stock
 
 _MAX_TOP_K = 2048
 _BY_TOKEN = ("indices", "token_to_request", "valid", "prefill_request", "slots_out", "lengths_out")
