@@ -15,6 +15,13 @@ def _index_rotation(model: latent_inputs.Model) -> str:
     return "ROTATION_FIRST_ADJACENT" if model.interleaved else "ROTATION_FIRST_SPLIT"
 
 
+def _ring_state(rows: Tensor, page_rows: int, slots: Tensor, table: Tensor) -> dict[str, Any]:
+    """Returns a CompressorState over all of `rows`."""
+    width = rows.shape[-1]
+    view = geometry("STATE", rows.numel() // width // page_rows, page_rows, rows, width=width)
+    return {"view": view, "slots": slots, "block_table": {"table": table, "wraps": True}}
+
+
 class Attnprep(Library):
     def qnorm_rope_kv_insert(self, given: inputs.QueryAndWindow) -> Work:
         op = Pending(
@@ -45,11 +52,7 @@ class Attnprep(Library):
             positions=batch.positions,
             token_to_request=batch.requests,
             rope_table=batch.rope,
-            state={
-                "view": geometry("STATE", table.numel(), 4, ring, width=ring.shape[-1]),
-                "slots": batch.ring_slots(given.ring_rows),
-                "block_table": {"table": table, "wraps": True},
-            },
+            state=_ring_state(ring, 4, batch.ring_slots(given.ring_rows), table),
             view=view_of(given.out, hadamard=self.hadamard and given.width == 128),
             slots=given.out.slots,
         )
@@ -64,11 +67,7 @@ class Attnprep(Library):
             ape=given.ape,
             positions=given.batch.positions,
             token_to_request=given.batch.requests,
-            state={
-                "view": geometry("STATE", len(state), POOL, state, width=state.shape[-1]),
-                "slots": given.history_slots,
-                "block_table": {"table": given.table(1, 1), "wraps": True},
-            },
+            state=_ring_state(state, POOL, given.history_slots, given.table(1, 1)),
             view=view_of(given.out, hadamard=True),
             slots=given.out.slots,
         )
@@ -331,14 +330,8 @@ class Attnprep(Library):
 
     def compress_latent(self, given: v4_inputs.LatentCompressor) -> Work:
         batch, ring = given.batch, given.ring
-        state = {
-            "view": geometry("STATE", len(ring), given.RING_ROWS, ring, width=ring.shape[-1]),
-            "slots": given.ring_slots,
-            "block_table": {
-                "table": inputs.ring_table(len(ring), 1, 1, batch.device),
-                "wraps": True,
-            },
-        }
+        table = inputs.ring_table(len(ring), 1, 1, batch.device)
+        state = _ring_state(ring, given.RING_ROWS, given.ring_slots, table)
         op = Pending(
             "compress_latent",
             kv_score=given.kv_score,
