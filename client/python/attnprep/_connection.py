@@ -94,9 +94,9 @@ class Connection:
             raise errors.AbortedError("the service has aborted this connection")
 
     def report_lost_calls(self) -> None:
-        """Raises if it has ended, and calls have returned whose results never came."""
+        """After its end: raises if calls have returned whose results never came."""
         with self.lock:
-            if self.ended is not None and self._finished < self.submitted:
+            if self._finished < self.submitted:
                 self.check()
 
     def call(self, request: Message, encoded: bytes = b"") -> Any:
