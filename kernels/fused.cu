@@ -67,7 +67,8 @@ int LaunchFused(std::vector<const Op*>& pending, const LaunchTarget& to) {
       TryFused<Compress4Task<kKvWidth>, Compress4Task<kIndexWidth>,
                FewIndexQueriesTask<IndexRowLayout, IndexFp8, kCompressorThreads>, Insert>(pending,
                                                                                           to);
-  if (!result) result = TryFused<Compress128Task<true>, Insert>(pending, to);
+  if (!result) result = TryFused<Compress128Task<false, true>, Insert>(pending, to);
+  if (!result) result = TryFused<Compress128Task<true, true>, Insert>(pending, to);
   // A layer of V3.2 or GLM in two stages, either side of the query projections; or else in one.
   if (!result && Holds<RmsNorm>(pending)) {
     result =

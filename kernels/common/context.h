@@ -52,13 +52,14 @@ struct Context {
   bool replayed = false;
 
   // It can change during a launch, so no barrier may depend on it.
-  ATTNPREP_HD bool Aborted() const {
+  ATTNPREP_HD uint32_t AbortWord() const {
 #ifdef __CUDA_ARCH__
-    return (abort ? __ldcg(abort) : 0) != 0;
+    return abort ? __ldcg(abort) : 0;
 #else
-    return abort && __atomic_load_n(abort, __ATOMIC_RELAXED);
+    return abort ? __atomic_load_n(abort, __ATOMIC_RELAXED) : 0;
 #endif
   }
+  ATTNPREP_HD bool Aborted() const { return AbortWord() != 0; }
 
   ATTNPREP_HD void Count(Fault fault, uint32_t n = 1) const { CountIf(true, fault, n); }
 

@@ -24,8 +24,10 @@ struct ViewGuard {
   uint32_t engine = 0;           // In a managed cache, the one that the operation comes from.
   float scale = 0;               // That it writes plain FP8 with.
 
-  // Whether it must leave the view alone. It can change during a launch, as Context::Aborted can.
-  ATTNPREP_HD bool Barred() const { return (engine != 0 ? record->engine : 0) != engine; }
+  // It must leave the view alone unless this is `engine`. It can change during a launch, as
+  // Context::Aborted can.
+  ATTNPREP_HD uint32_t Admitted() const { return engine != 0 ? record->engine : 0; }
+  ATTNPREP_HD bool Barred() const { return Admitted() != engine; }
 
   // One thread of an operation that stores rows at `slots` calls it.
   ATTNPREP_HD void Sign(const Int64s& slots, const Context& context) const {

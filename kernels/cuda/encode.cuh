@@ -47,15 +47,20 @@ ATTNPREP_DEVICE void StoreWindowRow(KvRow row, const Encoding& encoding, float v
   });
 }
 
-// The first lanes hold `rotary`.
-ATTNPREP_DEVICE void StoreLatent(const KvRow& row, const Vec8& rotary, const Pages& pages,
-                                 float view_scale, RowAddress to) {
+ATTNPREP_DEVICE void StoreLatent(const KvRow& row, const Encoding& encoding, float view_scale,
+                                 RowAddress to) {
   const auto view_scaled = [&](const Vec8& vec) { return vec.Over({view_scale, view_scale == 1}); };
-  LatentFormats::Visit(pages.encoding.format, [&]<typename F>(F) {
+  LatentFormats::Visit(encoding.format,
+                       [&]<typename F>(F) { Encode<F>(row, encoding.rule, view_scaled, to); });
+}
+
+// What follows the latent. Only the first lanes, which hold it, call this.
+ATTNPREP_DEVICE void StoreRotary(const Vec8& rotary, const Encoding& encoding, float view_scale,
+                                 RowAddress to) {
+  LatentFormats::Visit(encoding.format, [&]<typename F>(F) {
     static_assert(!F::HasGroups() || F::kQuantized <= kKvWidth);
-    Encode<F>(row, pages.encoding.rule, view_scaled, to);
-    if (Lane() < KvRow::kRopeLanes && pages.width > kKvWidth)
-      StoreScaled<F>(rotary, view_scaled(rotary), kKvWidth + Lane() * kVecWidth, to);
+    StoreScaled<F>(rotary, rotary.Over({view_scale, view_scale == 1}),
+                   kKvWidth + Lane() * kVecWidth, to);
   });
 }
 

@@ -47,7 +47,7 @@ template <typename T>
 ATTNPREP_DEVICE T& DynamicShared() {
   extern __shared__ uint4 dynamic_shared[];
   // Or its address is worked out again and again, from a slow special register.
-  const uint32_t address = PinInRegister(__cvta_generic_to_shared(dynamic_shared));
+  const uint32_t address = PinInRegister<uint32_t>(__cvta_generic_to_shared(dynamic_shared));
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 

@@ -48,13 +48,25 @@ ATTNPREP_DEVICE void WriteIf(bool condition, int32_t* to, int32_t value) {
 
 // Keeps a value in registers, worked out here and not again for each access.
 template <typename T>
-ATTNPREP_DEVICE T* PinInRegister(T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  return pointer;
-}
-ATTNPREP_DEVICE int32_t PinInRegister(int32_t value) {
-  asm volatile("" : "+r"(value));
+ATTNPREP_DEVICE T PinInRegister(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
   return value;
+}
+
+// Issues all loads above it before anything below. ptxas otherwise moves a load down to its first
+// use, past the wait for another load, and so makes two trips to memory of one. It moves nothing
+// across this signal to profilers, which costs one instruction.
+//
+// Pass the scalars that load only on a condition. Otherwise their first use moves up into that
+// condition, and waits there.
+template <typename... T>
+ATTNPREP_DEVICE void IssueLoads(T&... loaded) {
+  asm volatile("pmevent 0;" : : : "memory");
+  ((loaded = PinInRegister(loaded)), ...);
 }
 
 // Brings a line into L2.

@@ -1,4 +1,4 @@
-// Where a row goes, and at which position it is rotated.
+// Where a row goes that is rotated at a position.
 #ifndef ATTNPREP_KERNELS_CUDA_PLACEMENT_CUH_
 #define ATTNPREP_KERNELS_CUDA_PLACEMENT_CUH_
 
@@ -8,18 +8,32 @@
 namespace attnprep::kernels::cuda {
 
 struct Placement {
-  RowAddress to;     // Nowhere for a negative slot, and after a fault.
-  int32_t position;  // One that the table has.
+  RowAddress to;   // Nowhere for a negative slot, and after a fault.
+  int32_t status;  // kNone, or a fault for one thread to count.
 
-  // `p` has `pages` and `rope`. The leader counts faults.
+  // `p` has `pages` and `rope`.
   template <typename Params>
   ATTNPREP_DEVICE static Placement Of(const Params& p, int64_t position, int64_t slot,
-                                      Pages::Bans bans, const Context& context, bool is_leader) {
-    const RowAddress to = p.pages.ForWrite(slot, bans, context, is_leader);
+                                      Pages::Bans bans) {
+    const auto [to, status] = p.pages.DestinationOf(slot, bans);
     const bool covered = p.rope.Covers(position);
-    context.CountIf(!covered & (to.values != nullptr) & is_leader, Fault::kPosition);
     return {{covered ? to.values : nullptr, to.scales},
-            covered ? static_cast<int32_t>(position) : 0};
+            !covered & (to.values != nullptr) ? Failed(Fault::kPosition) : status};
+  }
+};
+
+// What an insert loads for a token beside its row.
+struct InsertToken {
+  int64_t position;
+  int64_t slot;
+  Pages::Bans bans;
+
+  // It issues all earlier loads too.
+  template <typename Params>
+  ATTNPREP_DEVICE static InsertToken Load(const Params& p, int32_t t, const Context& context) {
+    InsertToken token = {p.positions.Or(t, 0), p.slots.Or(t, kNone), p.pages.BansOf(context)};
+    IssueLoads(token.position, token.slot, token.bans.abort, token.bans.admitted);
+    return token;
   }
 };
 

@@ -20,6 +20,13 @@ struct Encoding {
   bool round_once = false;  // Norms and rotations before it do not round to bf16.
 };
 
+// A lookup gives a slot, kNone, or a fault as a number below kNone.
+inline constexpr int32_t kNone = -1;
+ATTNPREP_HD constexpr int32_t Failed(Fault fault) { return -2 - static_cast<int>(fault); }
+ATTNPREP_HD void CountIfFailed(int32_t result, const Context& context, bool is_leader = true) {
+  context.CountIf((result < kNone) & is_leader, static_cast<Fault>(-2 - result));
+}
+
 struct Pages {
   std::byte* base = nullptr;
   uint32_t page_stride = 0;
@@ -41,37 +48,41 @@ struct Pages {
     return {page + r * row_stride, page + (page_rows.value() * row_stride + r * row.scales)};
   }
 
-  // What forbids writing. A kernel asks beside its first loads.
+  // The words that can forbid writing. A kernel reads them beside its first loads.
   struct Bans {
-    bool aborted;
-    bool foreign;  // The step is not the engine's own.
+    uint32_t abort;
+    uint32_t admitted;
   };
   ATTNPREP_HD Bans BansOf(const Context& context) const {
-    return {context.Aborted(), guard.Barred()};
+    return {context.AbortWord(), guard.Admitted()};
   }
 
-  // Where to write `slot`: nowhere for padding, a bad slot or a ban. Threads that share a row all
-  // ask, and one of them is the leader, which counts faults.
+  // Where to write a slot: nowhere for padding, a bad slot or a ban.
+  struct Destination {
+    RowAddress row;
+    int32_t status;  // kNone or a fault.
+  };
+  ATTNPREP_HD Destination DestinationOf(int64_t slot, Bans bans) const {
+    const bool foreign = bans.admitted != guard.engine;
+    const bool writes = Has(slot) & (bans.abort == 0) & !foreign;
+    const RowAddress row = At(writes ? slot : 0);
+    const int32_t status = foreign & Has(slot) ? Failed(Fault::kStep) : kNone;
+    return {{writes ? row.values : nullptr, row.scales},
+            slot >= slots ? Failed(Fault::kSlot) : status};
+  }
+
+  // The same, with the fault counted. Threads that share a row all ask, and one is the leader.
   ATTNPREP_HD RowAddress ForWrite(int64_t slot, Bans bans, const Context& context,
                                   bool is_leader) const {
-    const bool writes = Has(slot) & !bans.aborted & !bans.foreign;
-    context.CountIf((slot >= slots) & is_leader, Fault::kSlot);
-    context.CountIf(bans.foreign & Has(slot) & is_leader, Fault::kStep);
-    const RowAddress row = At(writes ? slot : 0);
-    return {writes ? row.values : nullptr, row.scales};
+    const auto [row, status] = DestinationOf(slot, bans);
+    CountIfFailed(status, context, is_leader);
+    return row;
   }
   ATTNPREP_HD RowAddress ForWrite(int64_t slot, const Context& context,
                                   bool is_leader = true) const {
     return ForWrite(slot, BansOf(context), context, is_leader);
   }
 };
-
-// A lookup gives a slot, kNone, or a fault as a number below kNone.
-inline constexpr int32_t kNone = -1;
-ATTNPREP_HD constexpr int32_t Failed(Fault fault) { return -2 - static_cast<int>(fault); }
-ATTNPREP_HD void CountIfFailed(int32_t result, const Context& context, bool is_leader = true) {
-  context.CountIf((result < kNone) & is_leader, static_cast<Fault>(-2 - result));
-}
 
 struct BlockTable {
   const int32_t* data = nullptr;
@@ -105,12 +116,24 @@ struct BlockTable {
   }
 
   // The slot of row `i` of `request`, or a fault; kNone unless it is `wanted`, and then `i` is
-  // below 2^31. These are selects, so that the GPU can do other work while the entry loads.
+  // below 2^31.
   ATTNPREP_HD int32_t Find(int32_t request, uint32_t i, bool wanted = true) const {
+    return SlotOf(LookUp(request, i, wanted));
+  }
+
+  // Its two halves, between which the GPU can do other work while the entry loads.
+  struct Lookup {
+    uint32_t page;
+    uint32_t row;
+    int32_t otherwise;  // The result unless that is a page.
+  };
+  ATTNPREP_HD Lookup LookUp(int32_t request, uint32_t i, bool wanted) const {
     const bool listed = wanted & Has(request) & (Column(i) < width);
-    const uint32_t page = listed ? Row(request)[Column(i)] : pages;
     const Fault fault = listed ? Fault::kPage : Has(request) ? Fault::kIndex : Fault::kRequest;
-    const int32_t slot = page < pages ? Slot(page, i) : wanted ? Failed(fault) : kNone;
+    return {listed ? Row(request)[Column(i)] : pages, i, wanted ? Failed(fault) : kNone};
+  }
+  ATTNPREP_HD int32_t SlotOf(const Lookup& lookup) const {
+    const int32_t slot = lookup.page < pages ? Slot(lookup.page, lookup.row) : lookup.otherwise;
     return slot_map.data && slot >= 0 ? Mapped(slot) : slot;
   }
 };

@@ -283,6 +283,21 @@ TEST_P(RowsTest, AQueryWithoutKvCountsNoFaultOfItsPadding) {
 TEST_P(RowsTest, V41QueryAndInsert) {
   RunScenario([](Sandbox& box) { WindowInsert(box, true); }, kRounding);
 }
+TEST_P(RowsTest, AQueryThatOnlyTurnsInPlaceReadsItsTailsAndIsZerosAtABadPosition) {
+  constexpr int kHeads = 5, kToken = 2 * kHeads * 512;
+  Sandbox box(GetParam());
+  const v1::Tensor q = box.Floats(kBf16, {2, kHeads, 512}, box.Normals(2 * kHeads * 512));
+  for (const int value : {447, 512 + 448})
+    std::ranges::copy(Bytes{0xC0, 0x7F}, &box.Memory(q.region())[q.offset() + 2 * value]);
+  box.Run("qnorm_rope_kv_insert", {{"q", q},
+                                   {"q_out", q},
+                                   {"skip_q_norm", 1},
+                                   {"positions", box.Integers(kInt64, {3, 4})},
+                                   {"rope_table", box.RopeTable(4)}});
+  const Bytes out = box.Raw(q);
+  EXPECT_EQ(Bytes(out.begin() + kToken, out.end()), Bytes(kToken));
+  EXPECT_EQ(box.faults(), (Faults{{"non_finite", 1}, {"position", 1}}));
+}
 TEST_P(RowsTest, MlaInsert) {
   RunScenario([](Sandbox& box) { MlaInsert(box, false); }, kExact, 12);
 }

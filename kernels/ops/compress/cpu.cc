@@ -12,7 +12,7 @@ Pool PoolRows(const Compress& p, const Token& token, const Context& context) {
   Pool pool(width);
   for (int j = 0; j < p.members(); ++j) {
     const int back = p.members() - 1 - j;
-    const auto [row, slot] = p.MemberOf(token, back, context);
+    const auto [row, slot] = p.MemberOf(token, back);
     pool.Check(p.groups, slot, token, back, context);
     if (!row) continue;
     const float* values = row + j / p.groups.ratio * width;
@@ -27,7 +27,7 @@ Pool PoolOnline(const Compress& p, const Token& token, const Context& context) {
   int fresh = 1;
   while (fresh <= place && p.groups.InStep(token, -fresh)) ++fresh;
   Pool pool(kKvWidth);
-  const int32_t slot = p.groups.Saved(token, fresh, context, /*is_leader=*/true, fresh <= place);
+  const int32_t slot = p.groups.Saved(token, fresh, fresh <= place);
   pool.Check(p.groups, slot, token, fresh, context);
   if (const float* state = p.groups.StateAt(slot)) pool.Load(state);
   for (int back = fresh - 1; back >= 0; --back) {

@@ -7,12 +7,15 @@ namespace {
 // With fewer, two SMs for each would leave too much of the GPU idle.
 constexpr int32_t kManyGroups = 24;
 
+template <bool kOnline>
 cudaError_t LaunchRatio128(const Compress& p, const LaunchTarget& to) {
-  if (const auto error = LaunchSpecialized(to, Compress128Task<true>(p))) return *error;
-  if (p.groups.tokens > kManyGroups * Compress128Task<false>::kRatio) {
-    if (const auto error = LaunchSpecialized(to, Compress128Task<false, 4>(p))) return *error;
+  using Many = Compress128Task<kOnline, false>;
+  if (const auto error = LaunchSpecialized(to, Compress128Task<kOnline, true>(p))) return *error;
+  if (!kOnline && p.groups.tokens > kManyGroups * Many::kRatio) {
+    if (const auto error = LaunchSpecialized(to, Compress128Task<false, false, 4>(p)))
+      return *error;
   }
-  return LaunchSpecializedOrGeneral(to, Compress128Task<false>(p));
+  return LaunchSpecializedOrGeneral(to, Many(p));
 }
 
 }  // namespace
@@ -22,7 +25,7 @@ int Launch(const Compress& p, const LaunchTarget& to) {
     return LaunchSpecializedOrGeneral(to, Compress4Task<kKvWidth>(p));
   if (Compress4Task<kIndexWidth>::Takes(p))
     return LaunchSpecializedOrGeneral(to, Compress4Task<kIndexWidth>(p));
-  return LaunchRatio128(p, to);
+  return p.groups.online() ? LaunchRatio128<true>(p, to) : LaunchRatio128<false>(p, to);
 }
 
 }  // namespace attnprep::kernels::cuda

@@ -97,17 +97,18 @@ ATTNPREP_DEVICE void ForEachSaved(const Groups& groups, const Workers& workers, 
   };
   workers.ForEach(worker, wanted, [&](int32_t t) {
     const Token token = groups.At(t);
-    const int64_t slot = groups.state_slots.Or(t, kNone);
-    const auto loaded = load(t);
+    int64_t slot = groups.state_slots.Or(t, kNone);
     Pages::Bans bans = groups.state.BansOf(context);
-    const bool saves = groups.Saves(token);
-    bans.aborted |= !saves;
-    std::byte* to = groups.state.ForWrite(slot, bans, context, is_leader & saves).values;
-    context.CountIf(groups.HasBadPosition(token) & is_leader, Fault::kPosition);
-    if (to) {
-      const uint64_t head = save(loaded, reinterpret_cast<float*>(to));
+    const auto loaded = load(t);
+    IssueLoads(slot, bans.abort, bans.admitted);
+    const bool saves = groups.Saves(token, slot);
+    const auto [to, status] = groups.state.DestinationOf(slot, bans);
+    if (saves & (to.values != nullptr)) [[likely]] {
+      const uint64_t head = save(loaded, reinterpret_cast<float*>(to.values));
       if (is_leader) groups.Stamp(slot, token.position, head);
     } else if (is_leader) {
+      CountIfFailed(status, context, saves);
+      context.CountIf(groups.HasBadPosition(token), Fault::kPosition);
       groups.StampIfSkipped(t, context);
     }
   });
@@ -152,17 +153,45 @@ class RowSaver {
   Divisor parts_;
 };
 
+// The search for the member `back` positions before token `t`, if that emits a row to `pages`. It
+// takes two trips to memory. The second is under way once this is made, and Saved waits for it.
+struct MemberSearch {
+  ATTNPREP_DEVICE MemberSearch(const Groups& groups, const Pages& pages, int32_t t, int32_t back,
+                               const Context& context)
+      : token(groups.At(t)), slot(groups.slots.Or(t, kNone)), bans(pages.BansOf(context)) {
+    const Token member = groups.Near(t, -back);
+    IssueLoads(slot, bans.abort, bans.admitted);
+    emits = groups.Emits(token, slot);
+    in_step = emits & Groups::Apart(token, member, -back);
+    lookup = groups.LookUpSaved(token, back, emits & !in_step);
+    IssueLoads(lookup.page);
+  }
+
+  // As Groups::Saved. What is loaded before it does not wait.
+  ATTNPREP_DEVICE int32_t Saved(const Groups& groups) {
+    IssueLoads(lookup.page);
+    return groups.state_table.SlotOf(lookup);
+  }
+
+  Token token;
+  int64_t slot;
+  Pages::Bans bans;
+  bool emits;
+  bool in_step;
+  BlockTable::Lookup lookup;
+};
+
 // Groups::Inspect and Lacks, with two registers between them. Lanes that are 8 apart have the same
 // member, and each reads one word.
 class Inspection {
  public:
   ATTNPREP_DEVICE Inspection(const Groups& groups, int32_t slot, int32_t position)
       : position_(PinInRegister(slot < 0 ? slot : position)) {
-    if (!groups.stamps || slot < 0) return;
     const int word = Lane() / kApart;
     const void* from = groups.stamps + slot;
     if (word >= 2) from = groups.state.At(slot).values;
-    word_ = Read<uint32_t>(static_cast<const uint32_t*>(from) + word % 2);
+    word_ = ReadOr((groups.stamps != nullptr) & (slot >= 0),
+                   static_cast<const int32_t*>(from) + word % 2, 0);
   }
 
   // Whether any lane's member lacks its state. The whole warp calls it.
@@ -184,7 +213,14 @@ class Inspection {
 };
 
 // The token of a prefetch warp. Its position is not one if it is padding.
+//
+// In a decode batch its number is mostly its request's, so a short row of the state's table, such
+// as a ring's, can load beside it.
 ATTNPREP_DEVICE Token TokenToPrefetch(const Groups& groups, int32_t t) {
+  constexpr uint32_t kShortRow = 128;
+  const BlockTable& table = groups.state_table;
+  if (table.Has(t) & (table.width <= kShortRow) & (Lane() * 8 < table.width))
+    Prefetch(table.Row(t) + Lane() * 8);
   const Token token = groups.At(t);
   const bool padding = (groups.slots.Or(t, kNone) & groups.state_slots.Or(t, kNone)) < 0;
   return {t, token.request, padding ? kNone : token.position};
@@ -194,8 +230,7 @@ ATTNPREP_DEVICE Token TokenToPrefetch(const Groups& groups, int32_t t) {
 ATTNPREP_DEVICE void PrefetchSaved(const Groups& groups, const Token& token, int count) {
 #pragma unroll 4
   for (int back = 1 + Lane(); back <= count; back += kWarpLanes) {
-    const int64_t position = token.position - back;
-    const int32_t slot = groups.state_table.Find(token.request, position, IsPosition(position));
+    const int32_t slot = groups.Saved(token, back, true);
     if (slot >= 0) PrefetchBulk(groups.state.At(slot).values, groups.state.row.values);
     if (slot >= 0 && groups.stamps) Prefetch(groups.stamps + slot);
   }

@@ -39,11 +39,15 @@ struct Groups {
 
   // Whether this step's input holds the token of the same request `distance` positions away.
   ATTNPREP_HD bool InStep(const Token& token, int32_t distance) const {
-    const uint32_t t = token.t + distance;
-    const bool inside = t < static_cast<uint32_t>(tokens);
-    // Not a branch, so that it loads beside `token`.
-    const Token other = At(inside ? t : token.t);
-    return inside & (other.request == token.request) &
+    return Apart(token, Near(token.t, distance), distance);
+  }
+  // Its two halves. Outside the step this is token `t`, so that it takes no branch to load.
+  ATTNPREP_HD Token Near(int32_t t, int32_t distance) const {
+    return At(static_cast<uint32_t>(t + distance) < static_cast<uint32_t>(tokens) ? t + distance
+                                                                                  : t);
+  }
+  ATTNPREP_HD static bool Apart(const Token& token, const Token& other, int32_t distance) {
+    return (other.t == token.t + distance) & (other.request == token.request) &
            (other.position == token.position + distance);
   }
 
@@ -61,8 +65,11 @@ struct Groups {
 
   // Whether a later step, a rollback or a prefix hit can need the token's state.
   ATTNPREP_HD bool Saves(const Token& token) const {
+    return Saves(token, state_slots.Or(token.t, kNone));
+  }
+  ATTNPREP_HD bool Saves(const Token& token, int64_t state_slot) const {
     const int32_t to_group_end = ratio - 1 - PlaceInGroup(token);
-    const bool has_state = HasState(token, state_slots.Or(token.t, kNone));
+    const bool has_state = HasState(token, state_slot);
     const bool ends_block = overlap & (prefix_block.value() > 1) &
                             (prefix_block.Remainder(token.position + to_group_end + 1) == 0);
     // It is not needed once the last token that reads it is certain to be accepted. Padding may
@@ -78,14 +85,14 @@ struct Groups {
            (slots.Or(token.t, kNone) & state_slots.Or(token.t, kNone)) >= 0;
   }
 
-  // The slot of the state saved for the token `back` positions earlier, or a fault. It is kNone
-  // before position 0, and unless it is `wanted`.
-  ATTNPREP_HD int32_t Saved(const Token& token, int32_t back, const Context& context,
-                            bool is_leader = true, bool wanted = true) const {
+  // The slot of the state saved for the token `back` positions earlier, or a fault, which Lacks
+  // counts. It is kNone before position 0, and unless it is `wanted`.
+  ATTNPREP_HD int32_t Saved(const Token& token, int32_t back, bool wanted) const {
+    return state_table.SlotOf(LookUpSaved(token, back, wanted));
+  }
+  ATTNPREP_HD BlockTable::Lookup LookUpSaved(const Token& token, int32_t back, bool wanted) const {
     const int64_t position = token.position - back;
-    const int32_t slot = state_table.Find(token.request, position, wanted & IsPosition(position));
-    CountIfFailed(slot, context, is_leader);
-    return slot;
+    return state_table.LookUp(token.request, position, wanted & IsPosition(position));
   }
   // Null for a negative slot.
   ATTNPREP_HD const float* StateAt(int32_t slot) const {
@@ -103,7 +110,7 @@ struct Groups {
   ATTNPREP_HD bool Lacks(int32_t slot, const Stamped& found, uint32_t position,
                          const Context& context, bool is_leader = true) const {
     const bool stale = stamps && slot >= 0 && !found.Holds(position);
-    context.CountIf(stale & is_leader, Fault::kState);
+    CountIfFailed(stale ? Failed(Fault::kState) : slot, context, is_leader);
     return stale | (slot < kNone);
   }
 

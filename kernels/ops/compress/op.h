@@ -32,11 +32,12 @@ struct Compress {
   };
 
   // The kv_score row of the token `back` positions before `token`.
-  ATTNPREP_HD Member MemberOf(const Groups::Token& token, int32_t back, const Context& context,
-                              bool is_leader = true, bool wanted = true) const {
+  ATTNPREP_HD Member MemberOf(const Groups::Token& token, int32_t back, bool wanted = true) const {
     const bool in_step = groups.InStep(token, -back) & wanted;
-    const int32_t slot = groups.Saved(token, back, context, is_leader, wanted & !in_step);
-    return {in_step ? kv_score.At<float>(token.t - back) : groups.StateAt(slot), slot};
+    return MemberAt(token.t - back, in_step, groups.Saved(token, back, wanted & !in_step));
+  }
+  ATTNPREP_HD Member MemberAt(int32_t t, bool in_step, int32_t slot) const {
+    return {in_step ? kv_score.At<float>(t) : groups.StateAt(slot), slot};
   }
 
   ATTNPREP_HD void Conclude(const Context& context) const {

@@ -9,22 +9,6 @@
 
 namespace attnprep::kernels::cuda {
 
-// A kv_score row that has no weight. Reading it in place of a missing member takes no branch.
-struct NoMember {
-  static constexpr int kScoresAt = 2 * kKvWidth;
-
-  constexpr NoMember() { std::fill_n(row + kScoresAt, kScoresAt, -INFINITY); }
-
-  alignas(16) float row[2 * kScoresAt] = {};
-};
-static const __device__ NoMember kNoMember;
-
-// `kToScore` is the distance from a value to its score.
-template <int kToScore>
-ATTNPREP_DEVICE const float* OrNoMember(const float* row) {
-  return row ? row : kNoMember.row + (NoMember::kScoresAt - kToScore);
-}
-
 // Two neighbouring channels.
 struct Pooling2 {
   Pooling x;
@@ -39,21 +23,16 @@ struct Pooling2 {
   };
 
   template <int kMembers>
-  ATTNPREP_DEVICE void Add(const Member (&members)[kMembers]) {
-    Add<&float2::x>(x, members);
-    Add<&float2::y>(y, members);
+  ATTNPREP_DEVICE static Pooling2 Of(const Member (&members)[kMembers]) {
+    const Channel<kMembers> xs(members, &float2::x), ys(members, &float2::y);
+    return {Pooling::Of(xs.scores, xs.values), Pooling::Of(ys.scores, ys.values)};
   }
 
-  // The values of member j start at `values(j)`, and its APE at `ape(j)`.
-  template <int kMembers, int kToScore, typename Values, typename Ape>
-  ATTNPREP_DEVICE void LoadAndAdd(Values values, Ape ape) {
-    Member members[kMembers];
-#pragma unroll
-    for (int j = kMembers - 1; j >= 0; --j) {  // The newest is the least likely to be in L2.
-      const float* from = values(j);
-      members[j] = {Read<float2>(from), Read<float2>(from + kToScore), Read<float2>(ape(j))};
-    }
-    Add(members);
+  template <int kMembers>
+  ATTNPREP_DEVICE void Add(const Member (&members)[kMembers]) {
+    const Channel<kMembers> xs(members, &float2::x), ys(members, &float2::y);
+    x.Add(xs.scores, xs.values);
+    y.Add(ys.scores, ys.values);
   }
 
   ATTNPREP_DEVICE float2 Mean() const { return {x.Mean(), y.Mean()}; }
@@ -72,16 +51,41 @@ struct Pooling2 {
   }
 
  private:
-  template <float float2::* kChannel, int kMembers>
-  ATTNPREP_DEVICE static void Add(Pooling& channel, const Member (&members)[kMembers]) {
-    float scores[kMembers], values[kMembers];
+  template <int kMembers>
+  struct Channel {
+    ATTNPREP_DEVICE Channel(const Member (&members)[kMembers], float float2::* channel) {
 #pragma unroll
-    for (int j = 0; j < kMembers; ++j) {
-      scores[j] = members[j].score.*kChannel + members[j].ape.*kChannel;
-      values[j] = members[j].value.*kChannel;
+      for (int j = 0; j < kMembers; ++j) {
+        scores[j] = members[j].score.*channel + members[j].ape.*channel;
+        values[j] = members[j].value.*channel;
+      }
     }
-    channel.Add(scores, values);
+
+    float scores[kMembers];
+    float values[kMembers];
+  };
+};
+
+// Two channels of kCount members, as they load. `kToScore` is from a value to its score.
+template <int kCount, int kToScore>
+struct Members {
+  template <typename Ape>
+  ATTNPREP_DEVICE void LoadApe(Ape ape) {
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) each[j].ape = Read<float2>(ape(j));
   }
+
+  // Lane `first + j` has the `row` of member j.
+  ATTNPREP_DEVICE void LoadRows(const float* row, int first, int column) {
+#pragma unroll
+    for (int j = kCount - 1; j >= 0; --j) {  // The newest is the least likely to be in L2.
+      const float* from = FromLane(row, first + j) + column;
+      each[j].value = Read<float2>(from);
+      each[j].score = Read<float2>(from + kToScore);
+    }
+  }
+
+  Pooling2::Member each[kCount];
 };
 
 ATTNPREP_DEVICE int64_t GroupStart(const Compress& p, const Token& token) {
@@ -102,11 +106,11 @@ class KvEmitter {
   static constexpr int kParts = kKvWidth / kChannels;
   static_assert(kChannels == kRopeWidth);
 
-  ATTNPREP_DEVICE KvEmitter(const Compress& p, const Placement& output, int part)
-      : p_(p), part_(part), weight_(p.norm.weight, column()), to_(output.to) {
-    if (rotary() && to_.values) {
-      cos_ = {p.rope.At(output.position), Lane()};
-      sin_ = {p.rope.At(output.position), kWarpLanes + Lane()};
+  ATTNPREP_DEVICE KvEmitter(const Compress& p, const Token& token, int part)
+      : p_(p), part_(part), weight_(p.norm.weight, column()) {
+    if (const int64_t position = GroupStart(p, token); rotary() & p.rope.Covers(position)) {
+      cos_ = {p.rope.At(position), Lane()};
+      sin_ = {p.rope.At(position), kWarpLanes + Lane()};
     }
   }
 
@@ -117,17 +121,18 @@ class KvEmitter {
   }
 
   // `of_parts` is each part's SquaresOfPart, in shared memory and aligned to 16 bytes.
-  ATTNPREP_DEVICE void Emit(float2 pooled, const float* of_parts, const Context& context) const {
+  ATTNPREP_DEVICE void Emit(float2 pooled, const float* of_parts, RowAddress to,
+                            const Context& context) const {
     const auto sum = [](float4 x) { return (x.x + x.y) + (x.z + x.w); };
     const auto* halves = reinterpret_cast<const float4*>(of_parts);
     const float squares = sum(halves[0]) + sum(halves[1]);
-    if (!to_.values) return;
+    if (!to.values) return;
     const float gain = InverseRms<kKvWidth>(squares, p_.norm.eps);
     const float2 weight = weight_.Get(p_.norm.weight.bf16);
     float a = pooled.x * gain * weight.x, b = pooled.y * gain * weight.y;
     if (rotary()) RotatePair(a, b, cos_.Get(p_.rope.bf16), sin_.Get(p_.rope.bf16));
     const uint32_t pair = PackPair<Half::kBf16>(a, b);
-    V4KvFormats::Visit(p_.pages.encoding.format, [&]<typename F>(F) { Encode<F>(pair); });
+    V4KvFormats::Visit(p_.pages.encoding.format, [&]<typename F>(F) { Encode<F>(pair, to); });
     // What only the weights spoil is counted by each part that it is in.
     const bool spoiled = __any_sync(kAllLanes, !(IsFinite(a) & IsFinite(b)));
     context.CountIf(IsFinite(squares) ? spoiled & (Lane() == 0) : column() == 0, Fault::kNonFinite);
@@ -137,7 +142,7 @@ class KvEmitter {
   ATTNPREP_DEVICE bool rotary() const { return part_ == kParts - 1; }
 
   template <typename F>
-  ATTNPREP_DEVICE void Encode(uint32_t pair) const {
+  ATTNPREP_DEVICE void Encode(uint32_t pair, RowAddress to) const {
     static_assert(F::IsE4m3() && F::kGroup <= kChannels && F::kQuantized % kChannels == 0);
     float gain = p_.kv_gain;
     if constexpr (F::HasGroups()) {
@@ -148,20 +153,19 @@ class KvEmitter {
                       F::kGroup == kChannels ? MaxOverWarp(own) : MaxOver<F::kGroup / 2>(own));
       gain = scale.Inverse();
       if (F::StartsScale(column()))
-        Write(F::ScaleAt(to_, column()), F::StoredScale(scale, column()));
+        Write(F::ScaleAt(to, column()), F::StoredScale(scale, column()));
     }
     const float2 x = UnpackPair<Half::kBf16>(pair);
     if (F::kQuantized >= kKvWidth || (F::kQuantized > 0 && part_ < F::kQuantized / kChannels)) {
-      Write<uint16_t>(F::ElementAt(to_, column()), PackE4m3(x.x * gain, x.y * gain));
+      Write<uint16_t>(F::ElementAt(to, column()), PackE4m3(x.x * gain, x.y * gain));
     } else {
-      Write(F::TailAt(to_, column()), pair);
+      Write(F::TailAt(to, column()), pair);
     }
   }
 
   const Compress& p_;
   int part_;
   Loaded2 weight_;
-  RowAddress to_;
   Loaded1 cos_;
   Loaded1 sin_;
 };
@@ -172,29 +176,28 @@ inline constexpr int kCompressorThreads = KvEmitter::kParts * kWarpLanes;
 // The same as KvEmitter for a whole index row.
 class IndexEmitter {
  public:
-  ATTNPREP_DEVICE IndexEmitter(const Compress& p, const Placement& output)
+  ATTNPREP_DEVICE IndexEmitter(const Compress& p, const Token& token)
       : p_(p),
         weight_(p.norm.weight, WarpIndexRow::Column()),
-        rotation_(Rotation::kLastAdjacent, p.rope),
-        to_(output.to) {
-    rotation_.Load(rotation_.AnglesAt(output.position));
+        rotation_(Rotation::kLastAdjacent, p.rope) {
+    rotation_.Load(rotation_.AnglesAt(GroupStart(p, token)));
   }
 
-  ATTNPREP_DEVICE void Emit(const WarpIndexRow& pooled, const Context& context) const {
+  ATTNPREP_DEVICE void Emit(const WarpIndexRow& pooled, RowAddress to,
+                            const Context& context) const {
     const float squares = pooled.Squares();
     const WarpIndexRow unit = pooled.Times(InverseRms<kIndexWidth>(squares, p_.norm.eps));
     const WarpIndexRow weight = WarpIndexRow::Of(weight_.Get(p_.norm.weight.bf16));
     const WarpIndexRow row =
         rotation_.Apply(WarpIndexRow::Make([&](int i) { return unit.v[i] * weight.v[i]; }));
-    const bool finite = StoreIndex(row.Pack(), p_.pages.encoding, to_, to_.values).finite;
-    context.CountIf(!(IsFinite(squares) & finite) && to_.values && Lane() == 0, Fault::kNonFinite);
+    const bool finite = StoreIndex(row.Pack(), p_.pages.encoding, to, to.values).finite;
+    context.CountIf(!(IsFinite(squares) & finite) && to.values && Lane() == 0, Fault::kNonFinite);
   }
 
  private:
   const Compress& p_;
   Loaded4 weight_;
   WarpIndexRotation rotation_;
-  RowAddress to_;
 };
 
 }  // namespace attnprep::kernels::cuda

@@ -6,17 +6,29 @@
 #ifndef ATTNPREP_KERNELS_OPS_COMPRESS_RATIO128_CUH_
 #define ATTNPREP_KERNELS_OPS_COMPRESS_RATIO128_CUH_
 
+#include <utility>
+
 #include "kernels/cuda/cluster.cuh"
 #include "kernels/ops/compress/pooling.cuh"
 
 namespace attnprep::kernels::cuda {
 
+// A kv_score row that has no weight. Reading it in place of a missing member takes no branch.
+struct NoMember {
+  constexpr NoMember() { std::fill_n(row + kKvWidth, kKvWidth, -INFINITY); }
+
+  alignas(16) float row[2 * kKvWidth] = {};
+};
+static const __device__ NoMember kNoMember;
+
 // A thread group is usually a block. But the GPU deals clusters of eight blocks unevenly, so for
 // many groups a block has four thread groups and an SM to itself. That is not for the online form.
-template <bool kFew, int kBlockThreadGroups = 1>
+template <bool kOnline, bool kFew, int kBlockThreadGroups = 1>
 struct Compress128Task : Task<Compress> {
+  // Of kBatch members each, that a warp loads at once.
+  static constexpr int kBatches = kFew && !kOnline ? 2 : 1;
   // With 48, as many clusters of eight fit the GPU at once as 8,192 tokens need.
-  static constexpr int kRegisters = kFew || kBlockThreadGroups > 1 ? 64 : 48;
+  static constexpr int kRegisters = (kFew || kBlockThreadGroups > 1 ? 48 : 32) + 16 * kBatches;
   static constexpr int kThreads = kBlockThreadGroups * kCompressorThreads;
   static constexpr int kWarps = kCompressorThreads / kWarpLanes;  // Of a thread group.
   static constexpr int kClusterBlocks = kClusterThreadGroups / kBlockThreadGroups;
@@ -35,20 +47,22 @@ struct Compress128Task : Task<Compress> {
   Workers short_runs;
   RowSaver saver;
 
-  static bool Takes(const Params& p) { return p.groups.ratio == kRatio; }
+  static bool Takes(const Params& p) {
+    return p.groups.ratio == kRatio && p.groups.online() == kOnline;
+  }
 
   Compress128Task() = default;
   explicit Compress128Task(const Params& params) : Task{.p = params} {
     const Groups& groups = p.groups;
-    if (groups.online()) {
+    if (kOnline) {
       short_runs = Workers::InTurns(groups.tokens);
     } else {
       saver = RowSaver(groups);
     }
-    if (!groups.online() || groups.tokens > kShortRun) {
+    if (!kOnline || groups.tokens > kShortRun) {
       // Cluster c looks at the tokens c, c + clusters, and so on. An odd number spreads the ends of
       // groups evenly, both in a prefill and in a decode batch, where they can be adjacent.
-      const int32_t at_least = std::min(groups.tokens, groups.online() ? 3 : kDecodeClusters);
+      const int32_t at_least = std::min(groups.tokens, kOnline ? 3 : kDecodeClusters);
       clusters = std::max<int32_t>(at_least, CeilDiv(groups.tokens, kRatio)) | 1;
       cluster = kClusterBlocks;
     }
@@ -62,7 +76,7 @@ struct Compress128Task : Task<Compress> {
     AssumeGroups(p.groups, kRatio, false, assumptions);
     assumptions.Encodes(p.pages.encoding, Kv584::kId);
     assumptions.Fp32(p.rope);
-    if (kBlockThreadGroups > 1) assumptions.Is(p.groups.state.encoding.format, SavedInputs::kId);
+    assumptions.Is(p.groups.state.encoding.format, kOnline ? OnlineState::kId : SavedInputs::kId);
     if (!kFew) return;
     short_runs.OneTokenEach(assumptions);
     saver.OneTokenEach(assumptions);
@@ -73,7 +87,7 @@ struct Compress128Task : Task<Compress> {
     if (!IsPosition(token.position)) return;
     if (EndsGroup(token)) PrefetchForEmit(p, token);
     // A group's saved rows are too many for one warp, so those that pool them prefetch them.
-    if (!p.groups.online()) return;
+    if (!kOnline) return;
     PrefetchLines(Ape(p.groups.PlaceInGroup(token)), kKvWidth * sizeof(float));
     if (p.groups.PlaceInGroup(token) > 0) PrefetchSaved(p.groups, token, 1);
   }
@@ -83,7 +97,7 @@ struct Compress128Task : Task<Compress> {
       return RunThreadGroupAndSave(context, block * kBlockThreadGroups + UniformWarp() / kWarps);
     if (block < clusters * kClusterBlocks) return RunThreadGroup(context, block);
     block -= clusters * kClusterBlocks;
-    if (!p.groups.online()) return saver.Run(p, context, GridWarp(block));
+    if (!kOnline) return saver.Run(p, context, GridWarp(block));
     const auto wanted = [&](int32_t t) {
       if (Warp() == 0) p.groups.StampIfSkipped(t, context);
       const Token token = p.groups.At(t);
@@ -112,10 +126,8 @@ struct Compress128Task : Task<Compress> {
     Stamped found;
     Pooling2 pool;
   };
-  ATTNPREP_DEVICE Earlier EarlierOf(const Token& token, int fresh, int column,
-                                    const Context& context) const {
-    const int32_t slot =
-        p.groups.Saved(token, fresh, context, column == 0, fresh <= p.groups.PlaceInGroup(token));
+  ATTNPREP_DEVICE Earlier EarlierOf(const Token& token, int fresh, int column) const {
+    const int32_t slot = p.groups.Saved(token, fresh, fresh <= p.groups.PlaceInGroup(token));
     const float* state = p.groups.StateAt(slot);
     return {slot, p.groups.Inspect(slot), Pooling2::Load(state ? state + column : nullptr)};
   }
@@ -144,11 +156,23 @@ struct Compress128Task : Task<Compress> {
       p.groups.Stamp(to.slot, token.position, Stamped::Head(pool.x.max, pool.y.max), whole);
   }
 
-  ATTNPREP_DEVICE Placement OutputOf(const Token& token, const Context& context,
-                                     bool is_leader) const {
-    const int64_t slot = EndsGroup(token) ? p.groups.slots.Or(token.t, kNone) : kNone;
-    return Placement::Of(p, GroupStart(p, token), slot, p.pages.BansOf(context), context,
-                         is_leader);
+  // What finishing a token's row reads. It loads while the parts' sums are exchanged.
+  struct Output {
+    int64_t slot;
+    Pages::Bans bans;
+    KvEmitter emitter;
+  };
+  ATTNPREP_DEVICE Output OutputOf(const Token& token, int part, const Context& context) const {
+    Output output = {EndsGroup(token) ? p.groups.slots.Or(token.t, kNone) : kNone,
+                     p.pages.BansOf(context), KvEmitter(p, token, part)};
+    IssueLoads(output.slot, output.bans.abort, output.bans.admitted);
+    return output;
+  }
+  ATTNPREP_DEVICE void Emit(const Token& token, const Output& output, const Pooling2& pool,
+                            bool whole, const float* squares, const Context& context) const {
+    const auto [to, status] = Placement::Of(p, GroupStart(p, token), output.slot, output.bans);
+    if (whole) output.emitter.Emit(pool.Mean(), squares, to, context);
+    CountIfFailed(status, context, output.emitter.column() == 0);
   }
 
   ATTNPREP_DEVICE void PoolShort(int32_t t, const Context& context) const {
@@ -171,7 +195,7 @@ struct Compress128Task : Task<Compress> {
     const int fresh = missing ? __ffs(missing) - 1 : kShortRun;
     const auto ape = [&](int back) { return Read<float2>(Ape(place - back) + column); };
     const float2 own_ape = ape(0);
-    const Earlier earlier = EarlierOf(token, fresh, column, context);
+    const Earlier earlier = EarlierOf(token, fresh, column);
     Pooling2 pool = earlier.pool;
     const StateRow state = EndsGroup(token) ? StateRow{} : StateOf(token, context, column == 0);
 #pragma unroll 4
@@ -185,12 +209,12 @@ struct Compress128Task : Task<Compress> {
     if (!EndsGroup(token)) return;
 
     __shared__ alignas(16) float squares[kWarps];
-    const KvEmitter emitter(p, OutputOf(token, context, column == 0), UniformWarp());
+    const Output output = OutputOf(token, UniformWarp(), context);
     const float of_part = KvEmitter::SquaresOfPart(pool.Mean());
     __syncthreads();  // Those of the row before have been read.
     if (Lane() == 0) squares[Warp()] = of_part;
     __syncthreads();
-    if (whole) emitter.Emit(pool.Mean(), squares, context);
+    Emit(token, output, pool, whole, squares, context);
   }
 
   // No SM is left for savers' blocks, so the other warps save while a thread group's first finishes
@@ -231,7 +255,7 @@ struct Compress128Task : Task<Compress> {
 
     if (warp == 0) {
       const bool wanted =
-          groups.online() ? IsLong(candidate) && HasWork(candidate) : groups.Emits(candidate, slot);
+          kOnline ? IsLong(candidate) && HasWork(candidate) : groups.Emits(candidate, slot);
       exchange.Give(rank, __ballot_sync(kAllLanes, wanted && TokenOf(cluster_number, rank, Lane()) <
                                                                  groups.tokens));
     } else if (warp == 1 && groups.tokens > kDecodeTokens) {
@@ -250,19 +274,8 @@ struct Compress128Task : Task<Compress> {
            lanes &= lanes - 1) {
         if (!first) __syncthreads();  // The last group's results have been read.
         first = false;
-        const int32_t t = TokenOf(cluster_number, owner, __ffs(lanes) - 1);
-        const Token token = groups.At(t);
-        const bool is_leader = rank == 0 && Lane() < kWarpMembers;
-        const Compress::Member member = MemberOf(token, warp, context, is_leader);
-        // Many groups have few saved members, and no registers to spare.
-        Stamped found = kFew ? groups.Inspect(member.slot) : Stamped{};
-        of_warp[warp][Lane()] = Pool(token, member.row, rank, warp);
-        if (!kFew) found = groups.Inspect(member.slot);
-        const bool lacks = groups.Lacks(
-            member.slot, found, GroupStart(p, token) + MemberNumber(warp), context, is_leader);
-        const int members =
-            __syncthreads_count(member.row && !lacks && Lane() < kWarpMembers) / kBlockThreadGroups;
-        if (warp == 0) Finish(token, rank, members, of_warp, exchange, context);
+        PoolGroup(TokenOf(cluster_number, owner, __ffs(lanes) - 1), rank, warp, of_warp, exchange,
+                  context);
       }
     }
   }
@@ -276,21 +289,44 @@ struct Compress128Task : Task<Compress> {
     return warp * kWarpMembers + Lane() % kWarpMembers;
   }
 
-  // Lane j finds the warp's member j. The online form has only those in this step.
-  ATTNPREP_DEVICE Compress::Member MemberOf(const Token& token, int warp, const Context& context,
-                                            bool is_leader) const {
-    const int member = MemberNumber(warp);
-    if (!p.groups.online()) return p.MemberOf(token, kRatio - 1 - member, context, is_leader);
-    const int back = p.groups.PlaceInGroup(token) - member;
-    const bool in_step = back >= 0 && p.groups.InStep(token, -back);
-    return {in_step ? p.kv_score.At<float>(token.t - back) : nullptr, kNone};
+  // Lane j of each warp finds the warp's member j.
+  ATTNPREP_DEVICE void PoolGroup(int32_t t, int rank, int warp,
+                                 Pooling2 (&of_warp)[kWarps][kWarpLanes], Exchange& exchange,
+                                 const Context& context) const {
+    const Groups& groups = p.groups;
+    const bool is_leader = rank == 0 && Lane() < kWarpMembers;
+    const auto [token, member] = MemberOf(t, warp, context);
+    // Many groups have few saved members, and no registers to spare.
+    Stamped found = kFew ? groups.Inspect(member.slot) : Stamped{};
+    of_warp[warp][Lane()] = Pool(token, member.row, rank, warp);
+    if (!kFew) found = groups.Inspect(member.slot);
+    const bool lacks = groups.Lacks(member.slot, found, GroupStart(p, token) + MemberNumber(warp),
+                                    context, is_leader);
+    const int members =
+        __syncthreads_count(member.row && !lacks && Lane() < kWarpMembers) / kBlockThreadGroups;
+    if (warp == 0) Finish(token, rank, members, of_warp, exchange, context);
+  }
+
+  // The online form has only the members in this step.
+  ATTNPREP_DEVICE std::pair<Token, Compress::Member> MemberOf(int32_t t, int warp,
+                                                              const Context& context) const {
+    if (kOnline) {
+      const Token token = p.groups.At(t);
+      const int back = p.groups.PlaceInGroup(token) - MemberNumber(warp);
+      return {token, p.MemberAt(t - back, back >= 0 && p.groups.InStep(token, -back), kNone)};
+    }
+    const int back = kRatio - 1 - MemberNumber(warp);
+    MemberSearch search(p.groups, p.pages, t, back, context);
+    return {search.token, p.MemberAt(t - back, search.in_step, search.Saved(p.groups))};
   }
 
   ATTNPREP_DEVICE Pooling2 Pool(const Token& token, const float* row, int rank, int warp) const {
     const int origin = rank * KvEmitter::kChannels, column = origin + 2 * Lane();
-    row = OrNoMember<kKvWidth>(row);
+    constexpr int kAtOnce = kBatches * kBatch;
+    // Only the online form stores a result without all members. kNoMember's address is a load.
+    if (!row) row = kOnline ? kNoMember.row : p.kv_score.At<float>(token.t);
     // A few groups are bound by latency, and many would only queue behind their own prefetches.
-    if (Lane() % kWarpMembers >= kBatch && p.groups.tokens <= kDecodeTokens) {
+    if (Lane() % kWarpMembers >= kAtOnce && p.groups.tokens <= kDecodeTokens) {
       const int line = origin + Lane() / kWarpMembers * kWarpLanes;
       Prefetch(row + line);
       Prefetch(row + line + kKvWidth);
@@ -298,11 +334,19 @@ struct Compress128Task : Task<Compress> {
     }
     if (warp == 0 && p.groups.tokens > kFewTokens) PrefetchForEmit(p, token);
     Pooling2 pool = Pooling2::Empty();
-#pragma unroll(kFew ? kWarpMembers / kBatch : 1)
-    for (int lane = 0; lane < kWarpMembers; lane += kBatch) {
-      pool.LoadAndAdd<kBatch, kKvWidth>(
-          [&](int j) { return FromLane(row, lane + j) + column; },
-          [&](int j) { return Ape(warp * kWarpMembers + lane) + column + j * kKvWidth; });
+#pragma unroll(kFew ? kWarpMembers / kAtOnce : 1)
+    for (int lane = 0; lane < kWarpMembers; lane += kAtOnce) {
+      Members<kBatch, kKvWidth> batches[kBatches];
+#pragma unroll
+      for (int i = 0; i < kBatches; ++i) {
+        const int first = lane + i * kBatch;
+        batches[i].LoadRows(row, first, column);
+        batches[i].LoadApe(
+            [&](int j) { return Ape(warp * kWarpMembers + first) + column + j * kKvWidth; });
+      }
+      IssueLoads();
+#pragma unroll
+      for (const auto& batch : batches) pool.Add(batch.each);
     }
     return pool;
   }
@@ -311,13 +355,12 @@ struct Compress128Task : Task<Compress> {
   ATTNPREP_DEVICE void Finish(const Token& token, int rank, int members,
                               const Pooling2 (&of_warp)[kWarps][kWarpLanes], Exchange& exchange,
                               const Context& context) const {
-    const bool online = p.groups.online();
-    const KvEmitter emitter(p, OutputOf(token, context, rank == 0 && Lane() == 0), rank);
-    const int column = emitter.column();
+    const Output output = OutputOf(token, rank, context);
+    const int column = output.emitter.column();
     Pooling2 all = Pooling2::Empty();
     bool whole = members == kRatio;
-    if (online) {
-      const Earlier earlier = EarlierOf(token, members, column, context);
+    if (kOnline) {
+      const Earlier earlier = EarlierOf(token, members, column);
       all = earlier.pool;
       whole = !Lacks(earlier, token, members, column, context);
     }
@@ -331,8 +374,8 @@ struct Compress128Task : Task<Compress> {
     all.y.Merge(ys);
     exchange.Give(rank, Bits(KvEmitter::SquaresOfPart(all.Mean())));
     const auto* squares = reinterpret_cast<const float*>(exchange.Get());
-    if (whole) emitter.Emit(all.Mean(), squares, context);
-    if (!online || EndsGroup(token)) return;
+    Emit(token, output, all, whole, squares, context);
+    if (!kOnline || EndsGroup(token)) return;
     Save(all, token, StateOf(token, context, column == 0), column, whole);
   }
 };

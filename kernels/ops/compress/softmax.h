@@ -44,16 +44,18 @@ struct Pooling {
     *this = {new_max, sum * shrink, total * shrink};
   }
 
+  // The same as Add to an empty one.
+  template <int kMembers>
+  ATTNPREP_HD static Pooling Of(const float (&scores)[kMembers], const float (&values)[kMembers]) {
+    Pooling pooling = {Empty().MaxWith(scores), 0, 0};
+    pooling.Accumulate(scores, values);
+    return pooling;
+  }
+
   template <int kMembers>
   ATTNPREP_HD void Add(const float (&scores)[kMembers], const float (&values)[kMembers]) {
-    float new_max = max;
-    for (float score : scores) new_max = fmaxf(new_max, score);
-    Raise(new_max);
-    for (int j = 0; j < kMembers; ++j) {
-      const float weight = Exp(scores[j] - max);
-      sum += weight;
-      total = fmaf(weight, values[j], total);
-    }
+    Raise(MaxWith(scores));
+    Accumulate(scores, values);
   }
 
   template <int kParts>
@@ -70,10 +72,30 @@ struct Pooling {
 
   ATTNPREP_HD float Mean() const {
 #ifdef __CUDA_ARCH__
-    return __fdividef(total, sum);  // Within two units in the last place, as `sum` is 1 to 128.
+    // Within two units in the last place. As `sum` is 1 to 128, it needs no scaling.
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(sum));
+    return total * inverse;
 #else
     return total / sum;
 #endif
+  }
+
+ private:
+  template <int kMembers>
+  ATTNPREP_HD float MaxWith(const float (&scores)[kMembers]) const {
+    float new_max = max;
+    for (float score : scores) new_max = fmaxf(new_max, score);
+    return new_max;
+  }
+
+  template <int kMembers>
+  ATTNPREP_HD void Accumulate(const float (&scores)[kMembers], const float (&values)[kMembers]) {
+    for (int j = 0; j < kMembers; ++j) {
+      const float weight = Exp(scores[j] - max);
+      sum += weight;
+      total = fmaf(weight, values[j], total);
+    }
   }
 };
 

@@ -30,7 +30,7 @@ struct CompressLatentTask : Task<CompressLatent> {
     if (t == 0) PrefetchFloats(p.norm.weight, kKvWidth);
     if (!p.groups.Emits(token)) return;
     PrefetchAngles(p.rope, token.position - (p.groups.ratio - 1));
-    PrefetchSaved(p.groups, token, p.groups.ratio - 1);
+    PrefetchSaved(p.groups, token, kRatio - 1);
   }
 
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {

@@ -27,7 +27,7 @@ struct CompressLatent : Compress {
     const Groups::Token token = groups.At(t);
     const int64_t slot = groups.slots.Or(t, kNone), first = token.position - (groups.ratio - 1);
     const bool emits = groups.Emits(token, slot), pools = groups.ratio > 1;
-    const Member earlier = MemberOf(token, 1, context, is_leader, emits & pools);
+    const Member earlier = MemberOf(token, 1, emits & pools);
     const RowAddress to = pages.ForWrite(emits ? slot : kNone, context, is_leader);
     const bool lacks =
         groups.Lacks(earlier.slot, groups.Inspect(earlier.slot), first, context, is_leader);
@@ -39,9 +39,7 @@ struct CompressLatent : Compress {
   }
 
   ATTNPREP_HD static float Pooled(float first_value, float first_score, float value, float score) {
-    Pooling pooling = Pooling::Empty();
-    pooling.Add({first_score, score}, {first_value, value});
-    return pooling.Mean();
+    return Pooling::Of({first_score, score}, {first_value, value}).Mean();
   }
 };
 

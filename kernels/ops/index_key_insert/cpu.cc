@@ -6,7 +6,7 @@ namespace attnprep::kernels::cpu {
 void Run(const IndexKeyInsert& p, const Context& context) {
   for (int32_t t = 0; t < p.slots.size; ++t) {
     const RowAddress to = p.pages.ForWrite(p.slots[t], context);
-    const int64_t position = p.PositionOf(t);
+    const int64_t position = p.GroupStart(p.positions.Or(t, 0));
     if (!to.values || !CheckPosition(p.rope, position, context)) continue;
     Row row = Row::Load(p.k.At(t), kIndexWidth);
     if (p.norm.weight.data) {

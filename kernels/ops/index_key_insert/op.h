@@ -19,7 +19,7 @@ struct IndexKeyInsert {
   Norm norm;
   Pages pages;
 
-  ATTNPREP_HD int64_t PositionOf(int32_t t) const { return positions.Or(t, 0) & -int64_t{ratio}; }
+  ATTNPREP_HD int64_t GroupStart(int64_t position) const { return position & -int64_t{ratio}; }
   ATTNPREP_HD void Conclude(const Context& context) const { pages.guard.Sign(slots, context); }
 };
 

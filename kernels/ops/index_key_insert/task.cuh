@@ -36,19 +36,20 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const int32_t t = GridWarp(block);
     if (t >= p.slots.size) return;
-    const bool is_leader = Lane() == 0;
-    const int64_t position = p.PositionOf(t), slot = p.slots[t];
     const uint2 packed = WarpIndexRow::LoadBf16(p.k.At(t));
     const KeyNorm norm(p.norm);
-    const Pages::Bans bans = p.pages.BansOf(context);
+    const auto [own_position, slot, bans] = InsertToken::Load(p, t, context);
+    const int64_t position = p.GroupStart(own_position);
     WarpIndexRotation rotation(p.rotation, p.rope);
     rotation.Load(rotation.AnglesAt(position));
+    IssueLoads();
+    const Placement output = Placement::Of(p, position, slot, bans);
     WarpIndexRow row = norm.Unrounded(packed);
     if (!p.pages.encoding.round_once) row = WarpIndexRow::Unpack(row.Pack());
-    const RowAddress to = Placement::Of(p, position, slot, bans, context, is_leader).to;
-    if (!to.values) return;
-    const bool finite = StoreRotated(row, rotation, p.pages.encoding, to, true).finite;
-    context.CountIf(!finite & is_leader, Fault::kNonFinite);
+    const bool stores = output.to.values;
+    const bool finite = StoreRotated(row, rotation, p.pages.encoding, output.to, stores).finite;
+    CountIfFailed(stores & !finite ? Failed(Fault::kNonFinite) : output.status, context,
+                  Lane() == 0);
   }
 };
 

@@ -97,8 +97,13 @@ struct IndexMapTask : Task<IndexMap> {
                                  .listed = p.top_k << kShift,
                                  .shift = kShift},
                                 first));
+    // In a decode batch a token's number is mostly its request's, so that row can load as well.
+    const int32_t* likely = kTopK && kFewRows && p.table.Has(t) ? p.table.Row(t) : nullptr;
+    Values from_table = LoadTableRow(likely);
     const Addresses addresses = AddressesFor(t, context);
-    const Values from_table = LoadFromTable(addresses, first);
+    if (!kTopK) from_table = LoadPagesOfRun(addresses, first);
+    if (kTopK && addresses.target.table != likely)
+      from_table = LoadTableRow(addresses.target.table);
 
     const int32_t size = addresses.entries.size(), place = in_row * kWarpLanes + Lane();
     int32_t valid = size;
@@ -157,18 +162,19 @@ struct IndexMapTask : Task<IndexMap> {
     return {entries, p.TargetOf(kKind, token, entries), p.out.At<int32_t>(t)};
   }
 
-  // Only for few rows. For a top-k, this thread's share of the table's row; for a run, its pages.
-  ATTNPREP_DEVICE Values LoadFromTable(const Addresses& addresses, int32_t first) const {
+  // These two are only for few rows. This thread's share of a row of the table, which may be null.
+  ATTNPREP_DEVICE Values LoadTableRow(const int32_t* row) const {
+    if (!kFewRows || !kTopK) return {};
+    const int32_t left = row && stages ? p.table.width - threadIdx.x : 0;
+    return Values::Make([&](int i) {
+      return ReadOr(i * kThreads < left, row + threadIdx.x + i * kThreads, kNone);
+    });
+  }
+  ATTNPREP_DEVICE Values LoadPagesOfRun(const Addresses& addresses, int32_t first) const {
     if (!kFewRows || !kLooksUp) return {};
     const bool has_table = addresses.target.mode == Mode::kSlots;
-    if (!kTopK)
-      return RunOf(has_table ? addresses.entries : IndexMap::Entries{}, first)
-          .Pages(p.table, addresses.target.table);
-    const int32_t left = has_table && stages ? p.table.width - threadIdx.x : 0;
-    return Values::Make([&](int i) {
-      return ReadOr(i * kThreads < left, addresses.target.table + threadIdx.x + i * kThreads,
-                    kNone);
-    });
+    return RunOf(has_table ? addresses.entries : IndexMap::Entries{}, first)
+        .Pages(p.table, addresses.target.table);
   }
 
   // If every entry of the row has a slot, as in any long context, it replaces them by their slots

@@ -22,18 +22,18 @@ struct PackQueryTask : QueryTask<PackQuery> {
   ATTNPREP_DEVICE void Run(const Context& context, uint32_t block) const {
     const auto [t, first] = groups.Of(block);
     if (t >= p.tokens) return;
-    const int64_t position = p.positions.Or(t, 0);
+    int64_t position = p.positions.Or(t, 0);
     KvRow::Packed packed[kHeads];
 #pragma unroll
     for (int i = 0; i < kHeads; ++i)
       packed[i] = KvRow::Packed::Load(p.q_nope.At(t, first + i), first + i < p.heads);
     const int own = Lane() / KvRow::kRopeLanes, place = Lane() % KvRow::kRopeLanes;
-    const bool has_rotary = p.q_rope.data && own < kHeads && first + own < p.heads;
+    const bool has_rotary = (p.q_rope.data != nullptr) & (own < kHeads) & (first + own < p.heads);
     const uint4 packed_rotary =
         has_rotary ? Read<uint4>(p.q_rope.At<uint4>(t, first + own) + place) : uint4{};
+    IssueLoads(position);
     const Angles angles = KvRow::LoadAngles(p.rope, position);
     const bool covered = p.rope.Covers(position);
-    if (!covered && first == 0 && Lane() == 0 && p.live(t)) context.Count(Fault::kPosition);
 
     uint32_t non_finite = 0;  // A bit for each head.
 #pragma unroll
@@ -56,6 +56,7 @@ struct PackQueryTask : QueryTask<PackQuery> {
       }
       non_finite |= !IsFinite(AmaxOfPair(LargestMagnitudes(rotary))) << own;
     }
+    if (!covered && first == 0 && Lane() == 0 && p.live(t)) context.Count(Fault::kPosition);
     non_finite = __reduce_or_sync(kAllLanes, non_finite);
     if (non_finite != 0 && Lane() == 0 && p.live(t))
       context.Count(Fault::kNonFinite, __popc(non_finite));

@@ -29,7 +29,7 @@ void Run(const PoolIndexKeys& p, const Context& context) {
       const int back = groups.ratio - 1 - j;
       const bool fresh = groups.InStep(token, -back);
       const Row input = fresh ? KeyAndGate(p, t - back) : Row(0);
-      const int32_t slot = groups.Saved(token, back, context, /*is_leader=*/true, !fresh);
+      const int32_t slot = groups.Saved(token, back, !fresh);
       pool.Check(groups, slot, token, back, context);
       const float* row = fresh ? input.values().data() : groups.StateAt(slot);
       if (row) pool.Add(row, row + kIndexWidth, p.ape + j * kIndexWidth);

@@ -13,7 +13,7 @@ namespace attnprep::kernels::cuda {
 // Specialized for few tokens, it has a warp for each.
 template <bool kFew>
 struct PoolIndexKeysTask : Task<PoolIndexKeys> {
-  static constexpr int kRegisters = 80;
+  static constexpr int kRegisters = 96;
   static constexpr int kMembers = 4;
 
   Workers emitters;
@@ -72,72 +72,69 @@ struct PoolIndexKeysTask : Task<PoolIndexKeys> {
     return {WarpIndexRow::LoadBf16(p.k.At(t)), WarpIndexRow::LoadBf16(p.gate.At(t))};
   }
 
-  struct Addresses {
-    bool fresh;          // Whether member j is in this step, in lane j.
-    int32_t slot;        // Or else the slot of its state,
-    const float* saved;  // which is here.
-    int32_t position;
-    RowAddress to;
+  // What pooling reads besides the members.
+  struct Weights {
+    ATTNPREP_DEVICE explicit Weights(const Params& p) : norm(p.norm) {
+#pragma unroll
+      for (int j = 0; j < kMembers; ++j) ape[j] = LoadFp32(p.ape + j * kIndexWidth);
+    }
+
+    KeyNorm norm;
+    WarpIndexRow ape[kMembers];
   };
 
-  ATTNPREP_DEVICE Addresses AddressesFor(int32_t t, const Context& context) const {
-    const int back = kMembers - 1 - Lane() % kMembers;
-    const Token token = p.groups.At(t);
-    const int64_t slot = p.groups.slots.Or(t, kNone);
-    const Pages::Bans bans = p.pages.BansOf(context);
-    const bool emits = p.groups.Emits(token, slot), fresh = p.groups.InStep(token, -back);
-    const int32_t saved = p.groups.Saved(token, back, context, Lane() < kMembers, emits & !fresh);
-    return {fresh, saved, p.groups.StateAt(saved), static_cast<int32_t>(token.position - back),
-            p.pages.ForWrite(emits ? slot : kNone, bans, context, Lane() == 0)};
+  ATTNPREP_DEVICE static WarpIndexRow LoadFp32(const float* row) {
+    return WarpIndexRow::Of(Read<float4>(row + WarpIndexRow::Column()));
   }
 
+  // Bit j of `fresh` says whether member j is in this step. If not, lane j has its `saved` row.
   template <bool kAllFresh>
-  ATTNPREP_DEVICE WarpIndexRow Pool(int32_t t, const Addresses& addresses) const {
-    const auto load = [](const float* row) {
-      return WarpIndexRow::Of(Read<float4>(row + WarpIndexRow::Column()));
-    };
-    const uint32_t fresh = kAllFresh ? kAllLanes : __ballot_sync(kAllLanes, addresses.fresh);
-    const KeyNorm norm(p.norm);
+  ATTNPREP_DEVICE WarpIndexRow Pool(int32_t t, uint32_t fresh, const float* saved,
+                                    const Weights& weights) const {
+    if (kAllFresh) fresh = kAllLanes;
     Input inputs[kMembers] = {};
     WarpIndexRow keys[kMembers] = {}, gates[kMembers];
 #pragma unroll
     for (int j = 0; j < kMembers; ++j) {
       gates[j] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
       if (fresh >> j & 1) inputs[j] = Load(t - (kMembers - 1) + j);
-      if (const float* saved = kAllFresh ? nullptr : FromLane(addresses.saved, j)) {
-        keys[j] = load(saved);
-        gates[j] = load(saved + kIndexWidth);
+      // The last member is the token itself.
+      if (const float* row = kAllFresh || j == kMembers - 1 ? nullptr : FromLane(saved, j)) {
+        keys[j] = LoadFp32(row);
+        gates[j] = LoadFp32(row + kIndexWidth);
       }
     }
+    IssueLoads();
 #pragma unroll
     for (int j = 0; j < kMembers; ++j) {
-      const WarpIndexRow ape = load(p.ape + j * kIndexWidth);
       if (fresh >> j & 1) {
-        keys[j] = WarpIndexRow::Unpack(norm.Apply(inputs[j].key));
+        keys[j] = WarpIndexRow::Unpack(weights.norm.Apply(inputs[j].key));
         gates[j] = WarpIndexRow::Unpack(inputs[j].gate);
       }
-      gates[j] = WarpIndexRow::Make([&](int i) { return gates[j].v[i] + ape.v[i]; });
+      gates[j] = WarpIndexRow::Make([&](int i) { return gates[j].v[i] + weights.ape[j].v[i]; });
     }
     return WarpIndexRow::Make([&](int i) {
-      Pooling pooling = Pooling::Empty();
-      pooling.Add({gates[0].v[i], gates[1].v[i], gates[2].v[i], gates[3].v[i]},
-                  {keys[0].v[i], keys[1].v[i], keys[2].v[i], keys[3].v[i]});
-      return pooling.Mean();
+      return Pooling::Of({gates[0].v[i], gates[1].v[i], gates[2].v[i], gates[3].v[i]},
+                         {keys[0].v[i], keys[1].v[i], keys[2].v[i], keys[3].v[i]})
+          .Mean();
     });
   }
 
   ATTNPREP_DEVICE void Emit(int32_t t, const Context& context) const {
-    const Addresses addresses = AddressesFor(t, context);
-    WarpIndexRow pooled = {};
-    if (addresses.to.values) {
-      // Nearly all of a prefill's pools lie within the step. Without branches their loads overlap.
-      const bool all_fresh = emitters.ManyTokensEach() && __all_sync(kAllLanes, addresses.fresh);
-      pooled = all_fresh ? Pool<true>(t, addresses) : Pool<false>(t, addresses);
-    }
-    // Beside the rows' loads it would have no register, and they would wait for its spill.
-    const Inspection found(p.groups, addresses.slot, addresses.position);
-    if (found.AnyLacks(p.groups, context, Lane() < kMembers) || !addresses.to.values) return;
-    const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, addresses.to, true).finite;
+    const int back = kMembers - 1 - Lane() % kMembers;
+    MemberSearch search(p.groups, p.pages, t, back, context);
+    if (!search.emits) return;
+    const Weights weights(p);
+    const RowAddress to = p.pages.ForWrite(search.slot, search.bans, context, Lane() == 0);
+    const uint32_t fresh = __ballot_sync(kAllLanes, search.in_step);
+    const int32_t slot = search.Saved(p.groups);
+    const Inspection found(p.groups, slot, search.token.position - back);
+    // Nearly all of a prefill's pools lie within the step. Without branches their loads overlap.
+    const WarpIndexRow pooled = emitters.ManyTokensEach() && fresh == kAllLanes
+                                    ? Pool<true>(t, fresh, nullptr, weights)
+                                    : Pool<false>(t, fresh, p.groups.StateAt(slot), weights);
+    if (found.AnyLacks(p.groups, context, Lane() < kMembers) || !to.values) return;
+    const bool finite = StoreIndex(pooled.Pack(), p.pages.encoding, to, true).finite;
     context.CountIf(!finite & (Lane() == 0), Fault::kNonFinite);
   }
 };

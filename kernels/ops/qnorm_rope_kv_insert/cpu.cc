@@ -1,8 +1,17 @@
+#include <algorithm>
+
 #include "kernels/cpu/row.h"
 #include "kernels/ops/qnorm_rope_kv_insert/op.h"
 
 namespace attnprep::kernels::cpu {
 namespace {
+
+// Returns whether the values that a GPU reads are finite.
+bool Normalize(const QNormRopeKvInsert& p, Row& row) {
+  if (!p.skip_q_norm) return row.RmsNorm(p.eps);
+  const auto read = row.values().last(p.only_turns_tails() ? kRopeWidth : kKvWidth);
+  return std::ranges::all_of(read, [](float x) { return IsFinite(x); });
+}
 
 void PrepareQuery(const QNormRopeKvInsert& p, int32_t t, const Context& context) {
   const int64_t position = p.positions.Or(t, 0);
@@ -11,7 +20,7 @@ void PrepareQuery(const QNormRopeKvInsert& p, int32_t t, const Context& context)
     Row row(kKvWidth);
     if (covered && h < p.heads) {
       row = Row::Load(p.q.At(t, h), kKvWidth, p.half);
-      CheckFinite(p.skip_q_norm ? row.Finite() : row.RmsNorm(p.eps), context, p.live(t));
+      CheckFinite(Normalize(p, row), context, p.live(t));
       row.Rotate(p.rope, position);
     }
     if (p.fp8()) {

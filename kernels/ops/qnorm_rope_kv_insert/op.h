@@ -32,6 +32,10 @@ struct QNormRopeKvInsert {
   Liveness valid;
 
   ATTNPREP_HD bool fp8() const { return pages.encoding.format == Fp8Rows::kId; }
+  // The query's other values are then neither read nor written, unless its position is bad.
+  ATTNPREP_HD bool only_turns_tails() const {
+    return skip_q_norm && q.data == q_out.data && heads == padded_heads;
+  }
   // Only the faults of a query ask, here and in the other operations.
   ATTNPREP_HD bool live(int32_t t) const {
     return has_valid ? valid(t) : !has_kv || slots.Or(t, kNone) >= 0;

@@ -8,15 +8,21 @@
 
 namespace attnprep::kernels::cuda {
 
+enum class QueryWork : uint8_t { kNorm, kCopy, kTails };
+
 // One warp for each token's KV, then one for each kHeads heads of its query.
-template <int kHeads, int kBlockSize = kBlockThreads, bool kNormsQuery = true>
+template <int kHeads, int kBlockSize = kBlockThreads, QueryWork kWork = QueryWork::kNorm>
 struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   static constexpr int kThreads = kBlockSize;
 
   uint32_t kv_blocks = 0;
   HeadGroups groups;
 
-  static bool Takes(const Params& p) { return p.skip_q_norm != kNormsQuery; }
+  static bool Takes(const Params& p) {
+    return kWork == (!p.skip_q_norm         ? QueryWork::kNorm
+                     : p.only_turns_tails() ? QueryWork::kTails
+                                            : QueryWork::kCopy);
+  }
 
   QNormRopeKvInsertTask() = default;
   explicit QNormRopeKvInsertTask(const Params& params)
@@ -47,26 +53,32 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
  private:
   template <Half kHalf>
   ATTNPREP_DEVICE void RunAs(const Context& context, uint32_t block) const {
-    block < kv_blocks ? InsertKv<kHalf>(context, GridWarp(block))
-                      : PrepareQuery<kHalf>(context, block - kv_blocks);
+    if (block < kv_blocks) return InsertKv<kHalf>(context, GridWarp(block));
+    const auto [t, first] = groups.Of(block - kv_blocks);
+    if (t >= p.tokens) return;
+    if constexpr (kWork == QueryWork::kTails) {
+      TurnTails<kHalf>(context, t, first);
+    } else {
+      PrepareQuery<kHalf>(context, t, first);
+    }
   }
 
   template <Half kHalf>
   ATTNPREP_DEVICE void InsertKv(const Context& context, int32_t t) const {
     if (t >= p.slots.size) return;
-    const int64_t position = p.positions.Or(t, 0), slot = p.slots[t];
     const auto packed = KvRow::Packed::Load(p.kv.At(t));
     const KvRow::Weights weight(p.kv_norm_weight);
-    const Pages::Bans bans = p.pages.BansOf(context);
+    const auto [position, slot, bans] = InsertToken::Load(p, t, context);
+    KvRow row = packed.template Unpack<kHalf>();
     const Angles angles = KvRow::LoadAngles(p.rope, position);
-    const RowAddress to = p.pages.ForWrite(slot, bans, context, Lane() == 0);
-    if (!to.values) return;
+    IssueLoads();
+    const auto [to, status] = p.pages.DestinationOf(slot, bans);
+    if (!to.values) return CountIfFailed(status, context, Lane() == 0);
     if (!p.rope.Covers(position)) {
       if (p.padded_heads == 0 && Lane() == 0)
         context.Count(Fault::kPosition);  // Else the query does.
       return;
     }
-    KvRow row = packed.template Unpack<kHalf>();
     bool finite = true;
     if (p.kv_norm_weight.data) {
       finite = row.RmsNorm(p.eps);
@@ -79,35 +91,61 @@ struct QNormRopeKvInsertTask : Task<QNormRopeKvInsert> {
   }
 
   template <Half kHalf>
-  ATTNPREP_DEVICE void PrepareQuery(const Context& context, uint32_t block) const {
-    const auto [t, first] = groups.Of(block);
-    if (t >= p.tokens) return;
+  ATTNPREP_DEVICE void PrepareQuery(const Context& context, int32_t t, int32_t first) const {
     const std::byte* q = p.q.At(t, first);
     std::byte* out = p.q_out.At(t, first);
     const auto head_out = [&](int i) { return Advanced(out, i, p.q_out.strides[1]); };
     int live = 0;  // Heads of this group that are not zeros.
     if (first < p.heads) {
-      const int64_t position = p.positions.Or(t, 0);
+      int64_t position = p.positions.Or(t, 0);
       KvRow::Packed packed[kHeads];
 #pragma unroll
       for (int i = 0; i < kHeads; ++i)
         packed[i] = KvRow::Packed::Load(Advanced(q, i, p.q.strides[1]), first + i < p.heads);
+      IssueLoads(position);
       const Angles angles = KvRow::LoadAngles(p.rope, position);
+      IssueLoads();
       if (p.rope.Covers(position)) live = p.heads - first;
-      if (live == 0 && first == 0 && Lane() == 0 && p.live(t)) context.Count(Fault::kPosition);
       int non_finite = 0;
+      KvRow rows[kHeads];
 #pragma unroll
       for (int i = 0; i < kHeads; ++i) {
-        KvRow row = packed[i].template Unpack<kHalf>();
-        non_finite += !(kNormsQuery ? row.RmsNorm(p.eps) : row.Finite());
-        if (p.rope.data) row.RotateTail(angles);
-        if (i < live) StoreQuery<kHalf>(row, head_out(i));
+        rows[i] = packed[i].template Unpack<kHalf>();
+        non_finite += !(kWork == QueryWork::kNorm ? rows[i].RmsNorm(p.eps) : rows[i].Finite());
       }
-      if (non_finite > 0 && live > 0 && Lane() == 0 && p.live(t))
-        context.Count(Fault::kNonFinite, non_finite);
+#pragma unroll
+      for (int i = 0; i < kHeads; ++i) {
+        if (p.rope.data) rows[i].RotateTail(angles);
+        if (i < live) StoreQuery<kHalf>(rows[i], head_out(i));
+      }
+      if ((live > 0 ? non_finite > 0 : first == 0) && Lane() == 0 && p.live(t))
+        live > 0 ? context.Count(Fault::kNonFinite, non_finite) : context.Count(Fault::kPosition);
     }
     for (int i = live; i < Min(kHeads, p.padded_heads - first); ++i)
       p.fp8() ? KvRow{}.StoreE4m3(head_out(i)) : KvRow::Packed{}.Store(head_out(i));
+  }
+
+  // Eight lanes take each head.
+  template <Half kHalf>
+  ATTNPREP_DEVICE void TurnTails(const Context& context, int32_t t, int32_t first) const {
+    constexpr int kLanes = KvRow::kRopeLanes, kHeadVecs = kKvWidth / kVecWidth;
+    static_assert(kHeads * kLanes == kWarpLanes);
+    const int32_t head = first + Lane() / kLanes, place = Lane() % kLanes;
+    uint4* row = p.q_out.At<uint4>(t, head);
+    uint4* tail = row + (kHeadVecs - kLanes + place);
+    int64_t position = p.positions.Or(t, 0);
+    const uint4 packed = head < p.heads ? Read<uint4>(tail) : uint4{};
+    IssueLoads(position);
+    const Angles angles = KvRow::LoadAngles(p.rope, position);
+    if (!p.rope.Covers(position)) [[unlikely]] {
+      for (int i = place; i < kHeadVecs && head < p.heads; i += kLanes) Write(row + i, uint4{});
+      return context.CountIf(head == 0 && place == 0 && p.live(t), Fault::kPosition);
+    }
+    Vec8 vec = Vec8::Unpack<kHalf>(packed);
+    const bool finite = AllOver<kLanes>(IsFinite(vec.Amax()));
+    if (p.rope.data) vec.Rotate(angles);
+    if (head < p.heads) Write(tail, vec.Pack<kHalf>());
+    if (!finite && place == 0 && p.live(t)) context.Count(Fault::kNonFinite);
   }
 
   template <Half kHalf>

@@ -3,7 +3,7 @@
 namespace attnprep::kernels::cuda {
 
 int Launch(const RotateQuery& p, const LaunchTarget& to) {
-  return LaunchTasks(to, RotateQueryTask(p));
+  return LaunchSpecializedOrGeneral(to, RotateQueryTask(p));
 }
 
 }  // namespace attnprep::kernels::cuda
