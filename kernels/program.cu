@@ -31,8 +31,8 @@ int LaunchGroup(const std::vector<Op>& group, const LaunchTarget& to) {
 
 }  // namespace
 
-std::vector<const void*>& AllKernels() {
-  static std::vector<const void*> kernels;
+std::vector<Registered>& AllKernels() {
+  static std::vector<Registered> kernels;
   return kernels;
 }
 
@@ -52,7 +52,10 @@ int LaunchOnCuda(const Program& program, const Context& context, CUstream_st* st
 }
 
 int LoadCudaKernels() {
-  for (const void* kernel : cuda::AllKernels()) {
+  for (const auto [kernel, shared_bytes] : cuda::AllKernels()) {
+    if (const cudaError_t error =
+            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes))
+      return error;
     cudaFuncAttributes attributes;
     if (const cudaError_t error = cudaFuncGetAttributes(&attributes, kernel)) return error;
   }

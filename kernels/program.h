@@ -21,8 +21,8 @@ void RunOnCpu(const Program& program, const Context& context, const CompletionFl
 [[nodiscard]] int LaunchOnCuda(const Program& program, const Context& context, CUstream_st* stream,
                                const CompletionFlag& flag = {});
 
-// Loads every kernel on the current device, and returns a cudaError_t. Call it before any stream
-// waits: CUDA loads kernels lazily, and a load can block behind a waiting stream.
+// Loads every kernel on the current device, and returns a cudaError_t. Call it before any launch,
+// and before any stream waits: CUDA loads kernels lazily, and a load can block behind that.
 [[nodiscard]] int LoadCudaKernels();
 
 }  // namespace attnprep::kernels

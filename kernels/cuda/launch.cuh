@@ -4,8 +4,8 @@
 // `blocks` in a constructor that takes the parameters, and has a device method Run(context, block).
 //
 // At decode sizes a task's time is its longest chain of dependent loads, each a trip to memory. A
-// warp stalls at the first use of a loaded value, so a task issues all that it can before any use,
-// and counts faults last.
+// warp stalls at the first use of a loaded value, so a task issues all that it can before any use
+// (IssueLoads), and counts faults last.
 #ifndef ATTNPREP_KERNELS_CUDA_LAUNCH_CUH_
 #define ATTNPREP_KERNELS_CUDA_LAUNCH_CUH_
 
@@ -123,11 +123,15 @@ __global__ void __launch_bounds__(A::kThreads, A::kBlocksPerSm)
 }
 
 // Every instance of Kernel in the program.
-std::vector<const void*>& AllKernels();
+struct Registered {
+  const void* kernel;
+  int shared_bytes;
+};
+std::vector<Registered>& AllKernels();
 
 template <typename A>
 inline const bool kRegistered =
-    (AllKernels().push_back(reinterpret_cast<const void*>(Kernel<A>)), true);
+    (AllKernels().push_back({reinterpret_cast<const void*>(Kernel<A>), A::kSharedBytes}), true);
 
 // Blocks are dealt to the tasks in order, so the longest chain of dependent loads should be first.
 //
@@ -138,12 +142,6 @@ template <typename... Tasks>
 cudaError_t LaunchTasks(const LaunchTarget& to, const Tasks&... tasks) {
   using A = Arguments<Tasks...>;
   (void)kRegistered<A>;
-  if constexpr (A::kSharedBytes > 0) {
-    if (const cudaError_t error = cudaFuncSetAttribute(
-            Kernel<A>, cudaFuncAttributeMaxDynamicSharedMemorySize, A::kSharedBytes))
-      return error;
-  }
-
   const uint32_t cluster = std::max({tasks.cluster...});
   const uint32_t prefetch_warps = std::max<uint32_t>((tasks.prefetch_warps + ...), A::kConcludes);
   const uint32_t prefetch_blocks = RoundUp(BlocksOfWarps(prefetch_warps, A::kThreads), cluster);
