@@ -48,12 +48,15 @@ ATTNPREP_DEVICE void WriteIf(bool condition, int32_t* to, int32_t value) {
 
 // Keeps a value in registers, worked out here and not again for each access.
 template <typename T>
+  requires(sizeof(T) == 8)
 ATTNPREP_DEVICE T PinInRegister(T value) {
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
+  asm volatile("" : "+l"(value));
+  return value;
+}
+template <typename T>
+  requires(sizeof(T) == 4)
+ATTNPREP_DEVICE T PinInRegister(T value) {
+  asm volatile("" : "+r"(value));
   return value;
 }
 
