@@ -132,6 +132,13 @@ v1::Tensor Sandbox::Floats(v1::DataType dtype, const Shape& shape, const Reals& 
   return tensor;
 }
 
+v1::Tensor Sandbox::Scores(v1::DataType dtype, const Shape& shape, const Reals& values) {
+  v1::Tensor tensor = Floats(dtype, shape, values);
+  Buffer& buffer = buffers_[tensor.region()];
+  if (cuda_) buffer.device = AllocateOnCuda(kernels::RoundUp(buffer.size, 16));
+  return tensor;
+}
+
 v1::Tensor Sandbox::Integers(v1::DataType dtype, const Ints& values, Shape shape) {
   if (shape.empty()) shape = {std::ssize(values)};
   CHECK_EQ(Count(shape), std::ssize(values));

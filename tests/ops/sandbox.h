@@ -74,6 +74,8 @@ class Sandbox : public runtime::Resolver {
 
   v1::Tensor Floats(v1::DataType dtype, const Shape& shape, const Reals& values,
                     bool dense = false);
+  // A selection reads whole aligned groups of 16 bytes, so this allocation ends with one.
+  v1::Tensor Scores(v1::DataType dtype, const Shape& shape, const Reals& values);
   v1::Tensor Integers(v1::DataType dtype, const Ints& values, Shape shape = {});
   v1::Tensor Poisoned(v1::DataType dtype, const Shape& shape, bool dense = false);
   // Cosines and sines of random angles.

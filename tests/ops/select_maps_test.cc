@@ -27,7 +27,7 @@ struct Selection {
     std::iota(position.begin(), position.end(), first);
     positions = box.Integers(kInt64, position);
     op = MakeOp("select_top_k",
-                {{"scores", box.Floats(box.UsualOr({kFp32, kBf16}), {tokens, width}, scores)},
+                {{"scores", box.Scores(box.UsualOr({kFp32, kBf16}), {tokens, width}, scores)},
                  {"positions", positions},
                  {"ratio", ratio},
                  {"valid", valid},

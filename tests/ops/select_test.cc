@@ -27,7 +27,7 @@ TEST_P(SelectTest, AWorkedExample) {
   Sandbox box(GetParam());
   const Outputs out =
       box.Run({MakeOp("select_top_k",
-                      {{"scores", box.Floats(kFp32, {1, 7}, {1, 5, NAN, 5, -INFINITY, 5, 7})},
+                      {{"scores", box.Scores(kFp32, {1, 7}, {1, 5, NAN, 5, -INFINITY, 5, 7})},
                        {"positions", box.Integers(kInt64, {6})},
                        {"top_k", 3}}),
                MakeOp("global_topk", {{"indices", Earlier(0)},
@@ -74,7 +74,7 @@ void SelectWithinCandidates(Sandbox& box) {
 
   const v1::DataType dtype = box.OneOf({kFp32, kBf16});
   const auto select = [&](int64_t columns, const Reals& scores, Settings settings) {
-    settings.insert(settings.end(), {{"scores", box.Floats(dtype, {tokens, columns}, scores)},
+    settings.insert(settings.end(), {{"scores", box.Scores(dtype, {tokens, columns}, scores)},
                                      {"lengths", box.Integers(kInt32, lengths)},
                                      {"block", block}});
     return box.Integers(box.Run("select_top_k", settings).at("indices_out"));
@@ -95,7 +95,7 @@ TEST_P(SelectTest, WithinCandidateBlocks) { RunScenario(SelectWithinCandidates, 
 TEST_P(SelectTest, ACandidatePastTheRowIsCountedAndGivesNothing) {
   Sandbox box(GetParam());
   const Outputs out =
-      box.Run("select_top_k", {{"scores", box.Floats(kFp32, {1, 8}, Reals(8, 1))},
+      box.Run("select_top_k", {{"scores", box.Scores(kFp32, {1, 8}, Reals(8, 1))},
                                {"lengths", box.Integers(kInt32, {5})},
                                {"top_k", 4},
                                {"block", 2},
@@ -125,7 +125,7 @@ void SelectInTwoRounds(Sandbox& box) {
         if (i / interleave % ranks == rank) own[t * width + own_lengths[t]++] = all[t * width + i];
       }
     }
-    const v1::Tensor scores = box.Floats(box.OneOf({kFp32, kBf16}), {tokens, width}, own);
+    const v1::Tensor scores = box.Scores(box.OneOf({kFp32, kBf16}), {tokens, width}, own);
     const v1::Tensor selected =
         box.Run("select_top_k", {{"scores", scores},
                                  {"lengths", box.Integers(kInt32, own_lengths)},
@@ -201,7 +201,7 @@ void ExpectPlainSort(const std::string& device, Pattern pattern, v1::DataType dt
     for (int64_t i = 0; const double x : box.Normals(length, kFp32)) all.push_back(pattern(i++, x));
     all.push_back(INFINITY);
   }
-  v1::Tensor scores = box.Floats(dtype, {1, std::ssize(all)}, all);
+  v1::Tensor scores = box.Scores(dtype, {1, std::ssize(all)}, all);
   if (dtype == kBf16) all = box.Decode(scores).values;
   std::vector<Ints> rankings(lengths.size());
   for (size_t r = 0; r < lengths.size(); ++r) rankings[r] = Ranking(&all[starts[r]], lengths[r]);
@@ -264,7 +264,7 @@ TEST_P(SelectTest, ARowWhoseSampleIsItsBestPart) {
 
 TEST_P(SelectTest, ARowThatLeavesTheScoresIsCutAndCounted) {
   Sandbox box(GetParam());
-  const Outputs out = box.Run("select_top_k", {{"scores", box.Floats(kFp32, {4, 4}, Reals(16, 1))},
+  const Outputs out = box.Run("select_top_k", {{"scores", box.Scores(kFp32, {4, 4}, Reals(16, 1))},
                                                {"lengths", box.Integers(kInt32, {9, 3, 2, -5})},
                                                {"starts", box.Integers(kInt32, {0, 3, -1, 0})},
                                                {"top_k", 2}});
