@@ -19,6 +19,8 @@ from rig import FP8, ON_GPU, ask, drafts, gap, wait_for
 
 # Short ones take vLLM's dense prefill, and the long ones are past the top-k.
 PROMPTS = [text(300 + 331 * n, n) for n in range(12)]
+# A block of GLM-5.3-Flash is as large as its recurrent state, which makes it 4,352 tokens.
+PAST_A_STATE_BLOCK = [text(4400 + 331 * n, n) for n in range(8)]
 KILLS = int(os.environ.get("ATTNPREP_TEST_KILLS", 4))
 
 
@@ -27,8 +29,9 @@ def answers(server, prompts=PROMPTS, **body):
 
 
 def assert_as_stock(stock, ours, label):
-    cold, hit = answers(stock.ready()), answers(stock)
-    ours_cold, ours_hit = answers(ours.ready()), answers(ours)
+    prompts = PAST_A_STATE_BLOCK if label == "glm53" else PROMPTS
+    cold, hit = answers(stock.ready(), prompts), answers(stock, prompts)
+    ours_cold, ours_hit = answers(ours.ready(), prompts), answers(ours, prompts)
     own, gaps = gap(hit, cold), (gap(ours_cold, cold), gap(ours_hit, hit))
     print(f"{label}: gaps to stock {gaps[0]:.4f} and {gaps[1]:.4f}; stock's own {own:.4f}")
     assert [a.cached for a in ours_hit] == [a.cached for a in hit] and hit[0].cached > 0
