@@ -42,7 +42,7 @@ class Output:
         """Takes values [T, G, D] and their scales [T, G, ...], in fp32 or packed."""
         values, scales = made
         if scales.dtype == torch.int32:
-            scales = torch.exp2(scales.flatten().view(torch.uint8).float() - 127)
+            scales = torch.exp2(scales.flatten().contiguous().view(torch.uint8).float() - 127)
         decoded = values.float().reshape(-1, 128).mul_(scales.reshape(-1, 1))
         return {"output": decoded.view(-1, 512)}
 

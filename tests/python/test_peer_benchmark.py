@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from bench.peers import cases, chart, inputs, measure, report, side, stand_ins
+from bench.peers import cases, chart, inputs, measure, report, side, stand_ins, v4_inputs
 from bench.peers.with_attnprep import Attnprep
 
 
@@ -39,6 +39,13 @@ def test_one_bad_row_among_many_is_a_mismatch(bad):
     assert side.mismatch({"rows": expected}, {"rows": actual}) is None
     actual[500] = bad
     assert "a row of rows differs" in side.mismatch({"rows": expected}, {"rows": actual})
+
+
+def test_one_tokens_packed_scales_are_read_from_a_padded_column():
+    given = v4_inputs.Output(inputs.Batch(1, 0, "cpu"))
+    scales = torch.full((2, 4), 0x7F7E7F7E, dtype=torch.int32).T[:1, :, None]
+    output = given.results([torch.ones(1, 2, 512), scales])["output"]
+    assert output[:, ::128].tolist() == [[0.5, 1, 0.5, 1]] * 2
 
 
 def test_the_step_has_v4_flashs_layers_and_ends_groups_at_the_true_rate():
