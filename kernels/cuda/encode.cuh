@@ -47,9 +47,13 @@ ATTNPREP_DEVICE void StoreWindowRow(KvRow row, const Encoding& encoding, float v
   });
 }
 
+ATTNPREP_DEVICE Vec8 OverViewScale(const Vec8& vec, float scale) {
+  return vec.Over({scale, scale == 1});
+}
+
 ATTNPREP_DEVICE void StoreLatent(const KvRow& row, const Encoding& encoding, float view_scale,
                                  RowAddress to) {
-  const auto view_scaled = [&](const Vec8& vec) { return vec.Over({view_scale, view_scale == 1}); };
+  const auto view_scaled = [&](const Vec8& vec) { return OverViewScale(vec, view_scale); };
   LatentFormats::Visit(encoding.format,
                        [&]<typename F>(F) { Encode<F>(row, encoding.rule, view_scaled, to); });
 }
@@ -59,8 +63,7 @@ ATTNPREP_DEVICE void StoreRotary(const Vec8& rotary, const Encoding& encoding, f
                                  RowAddress to) {
   LatentFormats::Visit(encoding.format, [&]<typename F>(F) {
     static_assert(!F::HasGroups() || F::kQuantized <= kKvWidth);
-    StoreScaled<F>(rotary, rotary.Over({view_scale, view_scale == 1}),
-                   kKvWidth + Lane() * kVecWidth, to);
+    StoreScaled<F>(rotary, OverViewScale(rotary, view_scale), kKvWidth + Lane() * kVecWidth, to);
   });
 }
 

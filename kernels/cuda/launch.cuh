@@ -122,11 +122,11 @@ __global__ void __launch_bounds__(A::kThreads, A::kBlocksPerSm)
   if (A::kConcludes && (blockIdx.x | threadIdx.x) == 0) arguments.Conclude();
 }
 
-// Every instance of Kernel in the program.
 struct Registered {
   const void* kernel;
   int shared_bytes;
 };
+// Every instance of Kernel in the program.
 std::vector<Registered>& AllKernels();
 
 template <typename A>

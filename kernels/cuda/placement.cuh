@@ -7,20 +7,15 @@
 
 namespace attnprep::kernels::cuda {
 
-struct Placement {
-  RowAddress to;   // Nowhere for a negative slot, and after a fault.
-  int32_t status;  // kNone, or a fault for one thread to count.
-
-  // `p` has `pages` and `rope`.
-  template <typename Params>
-  ATTNPREP_DEVICE static Placement Of(const Params& p, int64_t position, int64_t slot,
-                                      Pages::Bans bans) {
-    const auto [to, status] = p.pages.DestinationOf(slot, bans);
-    const bool covered = p.rope.Covers(position);
-    return {{covered ? to.values : nullptr, to.scales},
-            !covered & (to.values != nullptr) ? Failed(Fault::kPosition) : status};
-  }
-};
+// As Pages::DestinationOf, but nowhere if `p.rope` lacks the position.
+template <typename Params>
+ATTNPREP_DEVICE Pages::Destination RotatedDestination(const Params& p, int64_t position,
+                                                      int64_t slot, Pages::Bans bans) {
+  const auto [to, status] = p.pages.DestinationOf(slot, bans);
+  const bool covered = p.rope.Covers(position);
+  return {{covered ? to.values : nullptr, to.scales},
+          !covered & (to.values != nullptr) ? Failed(Fault::kPosition) : status};
+}
 
 // What an insert loads for a token beside its row.
 struct InsertToken {

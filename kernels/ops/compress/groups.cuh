@@ -209,7 +209,7 @@ class Inspection {
   static constexpr int kApart = 8;
 
   int32_t position_;  // Or the slot if that is negative: Lacks asks no more of a slot.
-  uint32_t word_ = 0;
+  uint32_t word_;
 };
 
 // The token of a prefetch warp. Its position is not one if it is padding.

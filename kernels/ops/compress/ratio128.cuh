@@ -170,7 +170,7 @@ struct Compress128Task : Task<Compress> {
   }
   ATTNPREP_DEVICE void Emit(const Token& token, const Output& output, const Pooling2& pool,
                             bool whole, const float* squares, const Context& context) const {
-    const auto [to, status] = Placement::Of(p, GroupStart(p, token), output.slot, output.bans);
+    const auto [to, status] = RotatedDestination(p, GroupStart(p, token), output.slot, output.bans);
     if (whole) output.emitter.Emit(pool.Mean(), squares, to, context);
     CountIfFailed(status, context, output.emitter.column() == 0);
   }

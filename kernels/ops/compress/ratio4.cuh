@@ -107,7 +107,7 @@ struct Compress4Task : Task<Compress> {
     Group group;
     LoadApe(group, column);
     IssueLoads();
-    const auto [to, status] = Placement::Of(p, GroupStart(p, token), search.slot, search.bans);
+    const auto [to, status] = RotatedDestination(p, GroupStart(p, token), search.slot, search.bans);
     CountIfFailed(status, context, (part | Lane()) == 0);
 
     const auto [whole_row, slot] = p.MemberAt(t - back, search.in_step, search.Saved(p.groups));

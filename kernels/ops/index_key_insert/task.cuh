@@ -43,13 +43,12 @@ struct IndexKeyInsertTask : Task<IndexKeyInsert> {
     WarpIndexRotation rotation(p.rotation, p.rope);
     rotation.Load(rotation.AnglesAt(position));
     IssueLoads();
-    const Placement output = Placement::Of(p, position, slot, bans);
+    const auto [to, status] = RotatedDestination(p, position, slot, bans);
     WarpIndexRow row = norm.Unrounded(packed);
     if (!p.pages.encoding.round_once) row = WarpIndexRow::Unpack(row.Pack());
-    const bool stores = output.to.values;
-    const bool finite = StoreRotated(row, rotation, p.pages.encoding, output.to, stores).finite;
-    CountIfFailed(stores & !finite ? Failed(Fault::kNonFinite) : output.status, context,
-                  Lane() == 0);
+    const bool stores = to.values;
+    const bool finite = StoreRotated(row, rotation, p.pages.encoding, to, stores).finite;
+    CountIfFailed(stores & !finite ? Failed(Fault::kNonFinite) : status, context, Lane() == 0);
   }
 };
 

@@ -35,7 +35,7 @@ struct MlaInsertTask : Task<MlaInsert> {
     const KvRow::Weights weight(p.norm.weight);
     const auto [position, slot, bans] = InsertToken::Load(p, t, context);
     KvRow row = packed.Unpack();
-    const auto [to, status] = Placement::Of(p, position, slot, bans);
+    const auto [to, status] = RotatedDestination(p, position, slot, bans);
     const bool round_once = p.pages.encoding.round_once;
     if (p.norm.weight.data) {
       row.RmsNorm(p.norm.eps);
