@@ -17,17 +17,26 @@ absl::StatusOr<std::shared_ptr<Client>> Client::Connect(const ClientOptions& opt
   return std::shared_ptr<Client>(new Client(std::move(reconnector)));
 }
 
-absl::StatusOr<Region> Client::Map(const v1::Region& region) {
+void Client::Release(absl::Span<const uint64_t> ids) {
+  if (const auto connection = reconnector_->Forget(ids)) connection->Release(ids);
+}
+
+absl::StatusOr<Region> Client::Map(const v1::Region& region, bool unregisters) {
   struct Owner {
     ~Owner() {
       mapping.reset();
-      client->Release({id});
+      if (!unregisters) {
+        client->Release({id});
+      } else if (const auto connection = client->reconnector_->Forget({id})) {
+        connection->Unregister(id);
+      }
     }
     std::shared_ptr<Client> client;
     uint64_t id;
+    bool unregisters;
     std::shared_ptr<runtime::Memory> mapping;
   };
-  const auto owner = std::make_shared<Owner>(shared_from_this(), region.id());
+  const auto owner = std::make_shared<Owner>(shared_from_this(), region.id(), unregisters);
   if (region.handle().has_durable()) {
     const v1::DurableMemory& durable = region.handle().durable();
     ABSL_ASSIGN_OR_RETURN(const Descriptor file,
@@ -69,7 +78,8 @@ absl::StatusOr<Region> Client::Share(const v1::MemoryHandle& handle, std::byte* 
   *request.mutable_handle() = handle;
   ABSL_ASSIGN_OR_RETURN(const auto response,
                         connection->Call(*stub_, &Stub::RegisterRegion, request));
-  ABSL_ASSIGN_OR_RETURN(Region region, Map(response.region()));
+  // Shared host memory may be unmapped in any order.
+  ABSL_ASSIGN_OR_RETURN(Region region, Map(response.region(), handle.has_cuda_ipc()));
   region.bytes_ = {start, response.region().bytes()};
   request.set_earlier_id(region.id());
   ABSL_RETURN_IF_ERROR(reconnector_->Keep(*connection, region.id(), std::move(request)));

@@ -42,7 +42,8 @@ class Client : public std::enable_shared_from_this<Client> {
 
   // Zeroed memory of the service, mapped here.
   absl::StatusOr<Region> Allocate(uint64_t bytes);
-  // Shares the whole cudaMalloc allocation that holds `address`. Free it only after the region.
+  // Shares the whole cudaMalloc allocation that holds `address`. Free it only after the region,
+  // whose end waits for the calls so far and for the service to unmap it.
   absl::StatusOr<Region> Register(const void* address);
   // Shares host memory, such as that of runtime::SharedMemory::Create. A GPU's service pins it.
   absl::StatusOr<Region> RegisterHost(std::shared_ptr<runtime::Memory> memory);
@@ -102,7 +103,7 @@ class Client : public std::enable_shared_from_this<Client> {
   }
 
   // Gives up ids now, with no fence. For handles.
-  void Release(absl::Span<const uint64_t> ids) { reconnector_->Release(ids); }
+  void Release(absl::Span<const uint64_t> ids);
   // The connection for the next call. For Plan and Sequences.
   absl::StatusOr<std::shared_ptr<Connection>> Live() const { return reconnector_->Live(); }
 
@@ -110,7 +111,7 @@ class Client : public std::enable_shared_from_this<Client> {
   explicit Client(std::unique_ptr<Reconnector> reconnector)
       : reconnector_(std::move(reconnector)), stub_(v1::AttnPrepService::NewStub(channel())) {}
   absl::StatusOr<Region> Share(const v1::MemoryHandle& handle, std::byte* start);
-  absl::StatusOr<Region> Map(const v1::Region& region);
+  absl::StatusOr<Region> Map(const v1::Region& region, bool unregisters = false);
   absl::StatusOr<Cache> Map(const Connection& connection, v1::Cache cache);
 
   const std::unique_ptr<Reconnector> reconnector_;

@@ -135,6 +135,13 @@ void Connection::Release(absl::Span<const uint64_t> ids) {
   Call(*stub_, &Stub::Release, request).IgnoreError();  // It fails only if they are gone anyway.
 }
 
+void Connection::Unregister(uint64_t region) {
+  v1::UnregisterRegionsRequest request;
+  request.add_regions(region);
+  // A busy or stopping service still takes a release.
+  if (!Call(*stub_, &Stub::UnregisterRegions, request).ok()) Release({region});
+}
+
 absl::StatusOr<v1::RunResponse> Connection::Send(v1::RunRequest& call) {
   const bool carries = !call.has_release();
   if (carries) *call.mutable_release() = TakeUnreleased();

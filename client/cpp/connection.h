@@ -56,6 +56,8 @@ class Connection {
 
   // Gives up ids now, with no fence.
   void Release(absl::Span<const uint64_t> ids);
+  // Gives up a region of the client's own memory, and waits for the service to unmap it.
+  void Unregister(uint64_t region);
   // Gives up a call's leases with a later call, behind what their readers hold now.
   void ReleaseLater(const v1::RunResponse& response, std::span<CUstream_st* const> readers);
   absl::Status Flush();

@@ -111,14 +111,10 @@ absl::Status Reconnector::Keep(const Connection& connection, uint64_t id, Reopen
   return absl::OkStatus();
 }
 
-void Reconnector::Release(absl::Span<const uint64_t> ids) {
-  std::shared_ptr<Connection> connection;
-  {
-    const absl::MutexLock attempt(attempt_mutex_);
-    for (const uint64_t id : ids) kept_.erase(id);
-    connection = current();
-  }
-  if (connection != nullptr) connection->Release(ids);
+std::shared_ptr<Connection> Reconnector::Forget(absl::Span<const uint64_t> ids) {
+  const absl::MutexLock attempt(attempt_mutex_);
+  for (const uint64_t id : ids) kept_.erase(id);
+  return current();
 }
 
 }  // namespace attnprep

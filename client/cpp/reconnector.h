@@ -36,9 +36,10 @@ class Reconnector {
   absl::StatusOr<std::shared_ptr<Connection>> Live();
   absl::Status status();
 
-  // Carries an id that `connection` gave over to later services, until it is released.
+  // Carries an id that `connection` gave over to later services, until it is forgotten.
   absl::Status Keep(const Connection& connection, uint64_t id, Reopen reopen);
-  void Release(absl::Span<const uint64_t> ids);
+  // Returns the connection on which to give the ids up, or null.
+  std::shared_ptr<Connection> Forget(absl::Span<const uint64_t> ids);
 
  private:
   explicit Reconnector(ClientOptions options)

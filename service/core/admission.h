@@ -64,10 +64,15 @@ class Admission {
   enum Kind : uint8_t { kNothing, kWork, kStep, kLayer, kStream, kChange, kKinds };
 
   static Kind KindOf(std::string_view method) {
-    static constexpr std::pair<std::string_view, Kind> kWaiting[] = {
-        {"Run", kWork},      {"WriteTensor", kWork},     {"ReadTensor", kWork},
-        {"Commit", kStep},   {"WaitLayer", kLayer},      {"Export", kStream},
-        {"Import", kStream}, {"WatchDirectory", kChange}};
+    static constexpr std::pair<std::string_view, Kind> kWaiting[] = {{"Run", kWork},
+                                                                     {"WriteTensor", kWork},
+                                                                     {"ReadTensor", kWork},
+                                                                     {"UnregisterRegions", kWork},
+                                                                     {"Commit", kStep},
+                                                                     {"WaitLayer", kLayer},
+                                                                     {"Export", kStream},
+                                                                     {"Import", kStream},
+                                                                     {"WatchDirectory", kChange}};
     const auto* found =
         std::ranges::find(kWaiting, method, [](const auto& pair) { return pair.first; });
     return found != std::end(kWaiting) ? found->second : kNothing;

@@ -76,6 +76,22 @@ absl::Status Release(Connection& connection, const v1::Release& release) {
   return Prefixed("release: ", connection.Release(release.ids(), std::move(after)));
 }
 
+absl::Status UnregisterRegions(Core& core, const v1::UnregisterRegionsRequest& request,
+                               v1::UnregisterRegionsResponse& response, CallerCheck check) {
+  ABSL_ASSIGN_OR_RETURN(const auto connection, core.connections().Find(request.connection()));
+  std::vector<std::shared_ptr<const absl::Notification>> unmapped;
+  for (const uint64_t id : request.regions()) {
+    ABSL_ASSIGN_OR_RETURN(const auto region,
+                          connection->Find<RegisteredRegion>(id, "registered region"));
+    unmapped.push_back(region->unmapped());
+  }
+  ABSL_RETURN_IF_ERROR(connection->Release(request.regions()));
+  Queue& queue = *connection->queue();
+  ABSL_RETURN_IF_ERROR(core.scheduler().Wait(queue, core.scheduler().LastSubmitted(queue), check));
+  response.set_unmapped(core.allocator().AwaitUnmapped(unmapped));
+  return absl::OkStatus();
+}
+
 absl::Status Run(Core& core, const v1::RunRequest& request, v1::RunResponse& response,
                  CallerCheck check) {
   ABSL_ASSIGN_OR_RETURN(const auto connection, core.connections().Find(request.connection()));

@@ -14,6 +14,9 @@ using WriteCheck =
 
 absl::Status Release(Connection& connection, const v1::Release& release);
 
+absl::Status UnregisterRegions(Core& core, const v1::UnregisterRegionsRequest& request,
+                               v1::UnregisterRegionsResponse& response, CallerCheck check);
+
 absl::Status Run(Core& core, const v1::RunRequest& request, v1::RunResponse& response,
                  CallerCheck check);
 

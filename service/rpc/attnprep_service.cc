@@ -97,12 +97,11 @@ class ConnectStream final : public grpc::ServerWriteReactor<v1::ConnectResponse>
   v1::ConnectResponse response_;
 };
 
-absl::Status AddRegion(Connection& connection, std::shared_ptr<runtime::Memory> memory,
-                       v1::Region& region, uint64_t earlier_id = 0) {
+absl::Status AddRegion(Connection& connection, std::shared_ptr<Region> memory, v1::Region& region,
+                       uint64_t earlier_id = 0) {
   region.set_bytes(memory->bytes().size());
-  ABSL_ASSIGN_OR_RETURN(
-      const uint64_t id,
-      connection.Add(Kind::kRegion, std::make_shared<Region>(std::move(memory)), earlier_id));
+  ABSL_ASSIGN_OR_RETURN(const uint64_t id,
+                        connection.Add(Kind::kRegion, std::move(memory), earlier_id));
   region.set_id(id);
   return absl::OkStatus();
 }
@@ -156,7 +155,8 @@ class AttnPrepService final
       ABSL_ASSIGN_OR_RETURN(auto memory,
                             core_.allocator().Allocate(request->bytes(), Allocator::Use::kRegion));
       *response->mutable_region()->mutable_handle() = memory->handle();
-      return AddRegion(connection, std::move(memory), *response->mutable_region());
+      return AddRegion(connection, std::make_shared<Region>(std::move(memory)),
+                       *response->mutable_region());
     });
   }
 
@@ -175,6 +175,15 @@ class AttnPrepService final
                        v1::ReleaseResponse*) override {
     return On(*request, "Release", *context, [&](Connection& connection) {
       return service::Release(connection, request->release());
+    });
+  }
+
+  grpc::Status UnregisterRegions(ServerContext* context,
+                                 const v1::UnregisterRegionsRequest* request,
+                                 v1::UnregisterRegionsResponse* response) override {
+    return HandleWork(core_, request->connection(), "UnregisterRegions", *context, [&] {
+      return service::UnregisterRegions(core_, *request, *response,
+                                        [&] { return CheckCaller(*context); });
     });
   }
 

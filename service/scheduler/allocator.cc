@@ -1,10 +1,12 @@
 #include "service/scheduler/allocator.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "base/backoff.h"
 
 namespace attnprep::service {
 namespace {
@@ -40,8 +42,13 @@ absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::Allocate(uint64_t by
   return Make(use, [&] { return device_.Allocate(bytes); });
 }
 
-absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::Import(const v1::MemoryHandle& handle) {
-  return Make(Use::kImported, [&] { return device_.Import(handle); });
+absl::StatusOr<std::shared_ptr<RegisteredRegion>> Allocator::Import(
+    const v1::MemoryHandle& handle) {
+  const auto unmapped = std::make_shared<absl::Notification>();
+  ABSL_ASSIGN_OR_RETURN(auto memory, Make(
+                                         Use::kImported, [&] { return device_.Import(handle); },
+                                         [unmapped] { unmapped->Notify(); }));
+  return std::make_shared<RegisteredRegion>(std::move(memory), unmapped);
 }
 
 absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::AllocateDurable(uint64_t bytes) {
@@ -54,7 +61,8 @@ absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::MapDurable(int descr
 }
 
 absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::Make(Use use,
-                                                                 absl::FunctionRef<Made()> make) {
+                                                                 absl::FunctionRef<Made()> make,
+                                                                 std::function<void()> after) {
   Made memory = make();
   if (!memory.ok()) {
     // What was dropped may hold the room, or an older import of the same address.
@@ -73,7 +81,22 @@ absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocator::Make(Use use,
   prometheus::Gauge* gauge = bytes_[static_cast<int>(use)];
   const double bytes = (*memory)->bytes().size();
   gauge->Increment(bytes);
-  return Adopt(*std::move(memory), [gauge, bytes] { gauge->Decrement(bytes); });
+  return Adopt(*std::move(memory), [gauge, bytes, after = std::move(after)] {
+    gauge->Decrement(bytes);
+    after();
+  });
+}
+
+bool Allocator::AwaitUnmapped(
+    absl::Span<const std::shared_ptr<const absl::Notification>> unmapped) {
+  const uint64_t blocked_before = blocked_sweeps_;
+  const absl::Time deadline = absl::Now() + kNoticeable;
+  scheduler_.Collect();
+  for (Backoff backoff; !std::ranges::all_of(unmapped, &absl::Notification::HasBeenNotified);
+       backoff.Pause()) {
+    if (blocked_sweeps_ != blocked_before || absl::Now() > deadline) return false;
+  }
+  return true;
 }
 
 void Allocator::Discard(absl::AnyInvocable<void()> destroy) {
@@ -101,6 +124,7 @@ void Allocator::Sweep() {
     }
     const absl::Time start = absl::Now();
     while (!scheduler_.WhileNoStreamBlocks(destroy_all)) {
+      ++blocked_sweeps_;
       if (absl::Now() - start > kNoticeable) {
         LOG_EVERY_N_SEC(WARNING, 60) << kStallHoldsMemory;
       }

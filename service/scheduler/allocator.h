@@ -1,7 +1,9 @@
 #ifndef ATTNPREP_SERVICE_SCHEDULER_ALLOCATOR_H_
 #define ATTNPREP_SERVICE_SCHEDULER_ALLOCATOR_H_
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string_view>
 #include <thread>
@@ -12,6 +14,7 @@
 #include "absl/synchronization/mutex.h"
 #include "runtime/device.h"
 #include "service/metrics.h"
+#include "service/scheduler/resource.h"
 #include "service/scheduler/scheduler.h"
 
 namespace attnprep::service {
@@ -29,11 +32,15 @@ class Allocator {
 
   // Zeroed. Memory that was dropped but is still mapped is freed before this gives up.
   absl::StatusOr<std::shared_ptr<runtime::Memory>> Allocate(uint64_t bytes, Use use);
-  absl::StatusOr<std::shared_ptr<runtime::Memory>> Import(const v1::MemoryHandle& handle);
+  absl::StatusOr<std::shared_ptr<RegisteredRegion>> Import(const v1::MemoryHandle& handle);
   // For a durable cache: a new one, and that of an earlier service.
   absl::StatusOr<std::shared_ptr<runtime::Memory>> AllocateDurable(uint64_t bytes);
   absl::StatusOr<std::shared_ptr<runtime::Memory>> MapDurable(int descriptor, uint64_t bytes);
   const v1::DeviceInfo& device() const { return device_.info(); }
+
+  // Waits for `unmapped` of regions that were dropped. Returns false as soon as a stalled client
+  // keeps it from unmapping, and after a while if something else still holds one.
+  bool AwaitUnmapped(absl::Span<const std::shared_ptr<const absl::Notification>> unmapped);
 
   // Gives any other object the same end. `after` runs once it is destroyed.
   template <typename T>
@@ -49,7 +56,8 @@ class Allocator {
  private:
   using Made = absl::StatusOr<std::unique_ptr<runtime::Memory>>;
 
-  absl::StatusOr<std::shared_ptr<runtime::Memory>> Make(Use use, absl::FunctionRef<Made()> make);
+  absl::StatusOr<std::shared_ptr<runtime::Memory>> Make(
+      Use use, absl::FunctionRef<Made()> make, std::function<void()> after = [] {});
   void Discard(absl::AnyInvocable<void()> destroy);
   void Sweep();
 
@@ -57,6 +65,7 @@ class Allocator {
   Scheduler& scheduler_;
   prometheus::Counter& allocations_;
   std::vector<prometheus::Gauge*> bytes_;  // By Use.
+  std::atomic<uint64_t> blocked_sweeps_ = 0;
   absl::Mutex mutex_;
   std::vector<absl::AnyInvocable<void()>> discarded_ ABSL_GUARDED_BY(mutex_);
   int64_t undestroyed_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/synchronization/notification.h"
 #include "runtime/device.h"
 
 namespace attnprep::service {
@@ -25,13 +26,25 @@ class Resource {
 using Holds = absl::InlinedVector<std::shared_ptr<Resource>, 8>;
 
 // A whole allocation.
-class Region final : public Resource {
+class Region : public Resource {
  public:
   explicit Region(std::shared_ptr<runtime::Memory> memory) : memory_(std::move(memory)) {}
   std::span<std::byte> bytes() const override { return memory_->bytes(); }
 
  private:
   std::shared_ptr<runtime::Memory> memory_;
+};
+
+// One of the client's own.
+class RegisteredRegion final : public Region {
+ public:
+  RegisteredRegion(std::shared_ptr<runtime::Memory> memory,
+                   std::shared_ptr<const absl::Notification> unmapped)
+      : Region(std::move(memory)), unmapped_(std::move(unmapped)) {}
+  const std::shared_ptr<const absl::Notification>& unmapped() const { return unmapped_; }
+
+ private:
+  std::shared_ptr<const absl::Notification> unmapped_;
 };
 
 // A client's CUDA IPC event.

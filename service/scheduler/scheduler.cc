@@ -111,6 +111,11 @@ absl::StatusOr<uint64_t> Scheduler::Submit(const std::shared_ptr<Queue>& queue, 
   return number;
 }
 
+uint64_t Scheduler::LastSubmitted(const Queue& queue) const {
+  const absl::MutexLock lock(mutex_);
+  return queue.last_submitted;
+}
+
 absl::Status Scheduler::CheckRoom(Queue& queue, uint32_t count) {
   const absl::MutexLock lock(mutex_);
   Retire(queue);

@@ -71,6 +71,8 @@ class Scheduler {
 
   // Returns the work's number in its queue, from 1. Never blocks.
   absl::StatusOr<uint64_t> Submit(const std::shared_ptr<Queue>& queue, Work work);
+  // The number that Submit gave last, or 0.
+  uint64_t LastSubmitted(const Queue& queue) const;
   // Whether the queue would take so much more work now.
   absl::Status CheckRoom(Queue& queue, uint32_t count);
   // Keeps `holds` until `after` is reached or the queue is closed. It does not delay later work.

@@ -238,6 +238,7 @@ class Seeds {
     Add("AttnPrepService.AllocateRegion", on + "bytes: 64");
     Add("AttnPrepService.RegisterEvent", on + "cuda_ipc: 'x'");
     Add("AttnPrepService.Release", on + "release { after { timeline: 16 } }");
+    Add("AttnPrepService.UnregisterRegions", on);
     Add("AttnPrepService.OpenCache", on + "name: 'plain'");
     Add("AttnPrepService.ReadTensor", on + "tensor" + tensor);
     Add("AttnPrepService.WriteTensor",

@@ -46,6 +46,20 @@ absl::Status Release(Client& client, uint64_t id, bool after_stuck = false) {
   return client.Call(client.stub(), &Stub::Release, request).status();
 }
 
+uint64_t Register(Client& client, const runtime::Memory& memory) {
+  v1::RegisterRegionRequest request;
+  *request.mutable_handle() = memory.handle();
+  return Must(client.Call(client.stub(), &Stub::RegisterRegion, request)).region().id();
+}
+
+absl::StatusOr<bool> Unregister(Client& client, uint64_t region) {
+  v1::UnregisterRegionsRequest request;
+  request.add_regions(region);
+  ABSL_ASSIGN_OR_RETURN(const auto response,
+                        client.Call(client.stub(), &Stub::UnregisterRegions, request));
+  return response.unmapped();
+}
+
 bool WindowIsZero(Engine& engine) {
   const std::span<std::byte> pages = Must(engine.cache.Pages("window"));
   std::string copy(pages.size(), 'x');
@@ -57,9 +71,7 @@ bool WindowIsZero(Engine& engine) {
 const ChildClient* const doomed = ChildClient::Define("DOOMED", [](const ClientOptions& options) {
   Engine engine(options);
   const auto memory = Must(engine.client->device().Allocate(1 << 30));
-  v1::RegisterRegionRequest request;
-  *request.mutable_handle() = memory->handle();
-  Must(engine.client->Call(engine.client->stub(), &Stub::RegisterRegion, request));
+  Register(*engine.client, *memory);
   MainJob job = engine.NewJob(kSmallJob);
   const Results results = SendStuck(*engine.client, job.call());
   ChildClient::Announce();
@@ -318,9 +330,40 @@ TEST_P(OrderingTest, TheClientsOwnMemoryIsShared) {
     const Region again = Must(client->Register(inside));
     EXPECT_EQ(Must(client->Read(again.TensorAt(inside, v1::DATA_TYPE_UINT8, {4}))), "abcd");
   }
-  ASSERT_TRUE(MetricBecomes(kImported, 2 << 20));
+  EXPECT_EQ(Metric(kImported), 2 << 20);
   EXPECT_EQ(Must(client->Read(runtime::DenseTensor(region.id(), 4097, v1::DATA_TYPE_UINT8, {2}))),
             "bc");
+}
+
+TEST_P(OrderingTest, UnregisteringEndsAfterTheCallsAndTheUnmapping) {
+  const auto client = Connect();
+  const auto memory = Must(client->device().Allocate(2 << 20));
+  const uint64_t region = Register(*client, *memory);
+  const Results results = SendStuck(*client, {});
+  std::thread opener([&] {
+    EXPECT_TRUE(MetricBecomes("attnprep_regions", 0));
+    absl::SleepFor(absl::Milliseconds(400));  // Longer than a sweep waits for a blocked lane.
+    Open(*client);
+  });
+  EXPECT_TRUE(Must(Unregister(*client, region)));
+  EXPECT_EQ(runtime::Load(client->timelines()), 1);
+  EXPECT_EQ(Metric(kImported), 0);
+  opener.join();
+  EXPECT_FAILS(Unregister(*client, region), kNotFound, "released");
+  const Region allocated = Must(client->Allocate(1));
+  EXPECT_FAILS(Unregister(*client, allocated.id()), kInvalidArgument, "registered region");
+}
+
+TEST_P(OrderingTest, UnregisteringDoesNotSitOutAnotherClientsStall) {
+  const auto stalled = Connect();
+  const auto client = Connect();
+  const auto memory = Must(client->device().Allocate(2 << 20));
+  const uint64_t region = Register(*client, *memory);
+  const Results results = SendStuck(*stalled, {});
+  EXPECT_FALSE(Must(Unregister(*client, region)));
+  EXPECT_OK(stalled->status());
+  Open(*stalled);
+  EXPECT_TRUE(MetricBecomes(kImported, 0));
 }
 
 TEST_P(OrderingTest, IdsArePrivateAndOneClientLeavingDoesNotDisturbAnother) {

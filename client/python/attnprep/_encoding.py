@@ -56,6 +56,22 @@ class Locator:
         return None
 
 
+class Keeper(Locator):
+    """Keeps the tensors that it has located, and so their regions.
+
+    Nothing else holds the view that is made of another library's tensor.
+    """
+
+    def __init__(self, locator: Locator) -> None:
+        self._locator = locator
+        self.tensors: list[torch.Tensor] = []
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
+        place = self._locator.locate(tensor)
+        self.tensors.append(tensor)
+        return place
+
+
 @dataclasses.dataclass(frozen=True)
 class BlockTable:
     """A block table with options. A bare tensor is a table of the view's own pages.

@@ -5,8 +5,6 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
-import threading
-import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -17,9 +15,9 @@ from attnprep import _descriptors, _device, errors
 from attnprep._connection import Connection
 from attnprep._encoding import Locator, memoize
 from attnprep._leases import Leases
+from attnprep._registrations import Registrations
 from attnprep.v1 import service_pb2, sharing_pb2
 
-_SWEEP_SECONDS = 0.25
 _WORKSPACE = 0  # It has no id.
 
 
@@ -28,8 +26,7 @@ class _Region:
     start: int
     end: int
     id: int
-    allocation: int  # Device.identify's answer for the client's own memory, else 0.
-    unmap: _device.Unmap | None = None
+    unmap: _device.Unmap
     finalizer: weakref.finalize[Any, Any] | None = None  # Notes when the last view has gone.
     reopen: service_pb2.OpenCacheRequest | None = None  # For a durable cache.
 
@@ -43,19 +40,16 @@ class Regions(Locator):
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._identify = connection.device.identify
+        self.registrations = Registrations(connection)
         self._starts: list[int] = []
         self._regions: list[_Region] = []  # In the order of _starts.
         self._unused: collections.deque[_Region] = collections.deque()
-        self._sweeping = False
-        # With the client's own allocations that each depends on.
-        self._remembered: dict[object, tuple[list[bytes], dict[int, int]]] = {}
-        weakref.finalize(self, _close, connection, self._unused)
+        self._remembered: dict[object, list[bytes]] = {}
+        weakref.finalize(self, _close, connection, self.registrations, self._unused)
         self.leases = Leases(connection, self.map(connection.hello.workspace).untyped_storage())
 
     def map(self, region: sharing_pb2.Region, cache: str = "") -> torch.Tensor:
         """Returns the service's memory as bytes. The id is released after the last view of it."""
-        self.sweep()
         device, durable, reopen = self.connection.device, region.handle.durable, None
         try:
             if durable.name:
@@ -67,7 +61,7 @@ class Regions(Locator):
         except errors.Error:
             self.connection.release([region.id])
             raise
-        entry = _Region(address, address + region.bytes, region.id, 0, unmap, reopen=reopen)
+        entry = _Region(address, address + region.bytes, region.id, unmap, reopen=reopen)
         with torch.inference_mode(False):
             owner, tensor = device.wrap(address, region.bytes)
         self._own(entry, owner)
@@ -89,92 +83,57 @@ class Regions(Locator):
                 requests.append(region.reopen)
         return requests
 
-    def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
-        """Returns a tensor's region and offset. Registers its allocation if that is new."""
-        address = tensor.data_ptr()
+    def _at(self, address: int) -> _Region | None:
         region = self._regions[bisect.bisect(self._starts, address) - 1]
-        if not region.start <= address < region.end or (
-            region.allocation and region.allocation != self._identify(address)
-        ):
-            if tensor.numel() == 0:
-                return 0, 0
-            region = self._register(tensor)
+        return region if region.start <= address < region.end else None
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
+        """Returns a tensor's region and offset, which hold for as long as its storage lives."""
+        address = tensor.data_ptr()
+        if (region := self._at(address)) is None:
+            return self.registrations.locate(tensor) if tensor.numel() else (0, 0)
         offset = address - region.start
         return self.leases.locate(offset) if region.id == _WORKSPACE else (region.id, offset)
 
     def remember(self, key: object, encoded: list[bytes], tensors: Iterable[torch.Tensor]) -> None:
-        allocations = {}
-        for address in (tensor.data_ptr() for tensor in tensors):
-            region = self._regions[bisect.bisect(self._starts, address) - 1]
-            if not region.start <= address < region.end or region.id == _WORKSPACE:
-                return
-            if region.allocation:
-                allocations[region.start] = region.allocation
-        memoize(self._remembered, key, (encoded, allocations))
+        regions = (self._at(tensor.data_ptr()) for tensor in tensors)
+        if all(region and region.id != _WORKSPACE for region in regions):
+            memoize(self._remembered, key, encoded)
 
     def recall(self, key: object) -> list[bytes] | None:
-        found = self._remembered.get(key)
-        if found is None:
-            return None
-        for start, allocation in found[1].items():
-            if self._identify(start) != allocation:
-                return None
-        return found[0]
-
-    def _register(self, tensor: torch.Tensor) -> _Region:
-        device = self.connection.device
-        if tensor.device != device.torch_device:
-            raise errors.NotExportableError(
-                f"it is on {tensor.device}, but the service runs on {device.torch_device}; "
-                f"{_device.CURE}"
-            )
-        start, size, handle = device.export(tensor.data_ptr())
-        self.sweep()
-        response = self.connection.call(service_pb2.RegisterRegionRequest(handle=handle))
-        region = _Region(start, start + size, response.region.id, self._identify(start))
-        self._insert(region)
-        if not self._sweeping:
-            self._sweeping = True
-            threading.Thread(target=_keep_sweeping, args=[weakref.ref(self)], daemon=True).start()
-        return region
+        return self._remembered.get(key)
 
     def spans(self) -> list[tuple[int, int, int]]:
         """Returns the id, address and size of every region and lease."""
-        own = [(r.id, r.start, r.end - r.start) for r in self._regions if r.id]
-        return [*self.leases.spans(), *own]
+        mapped = [(r.id, r.start, r.end - r.start) for r in self._regions if r.id]
+        return [*self.leases.spans(), *mapped, *self.registrations.spans()]
 
     def _insert(self, region: _Region) -> None:
         place = bisect.bisect(self._starts, region.start)
         self._starts.insert(place, region.start)
         self._regions.insert(place, region)
 
-    def _remove(self, regions: list[_Region]) -> None:
+    def unmap_unused(self) -> None:
+        """Unmaps and releases the regions that no tensor views. It waits for the device."""
+        regions = [self._unused.popleft() for _ in range(len(self._unused))]
         for region in regions:
             place = self._regions.index(region)  # A cache that is open twice has one address.
             del self._starts[place], self._regions[place]
-            if region.unmap is not None:
-                region.unmap()
+            region.unmap()
         if regions:
             self._remembered.clear()
             self.connection.release([region.id for region in regions])
 
-    def sweep(self) -> None:
-        """Releases the allocations that PyTorch has freed, which the service would keep alive."""
-        self._remove(
-            [r for r in self._regions if r.allocation and r.allocation != self._identify(r.start)]
-        )
-
-    def unmap_unused(self) -> None:
-        """Unmaps and releases the regions that no tensor views. It waits for the device."""
-        self._remove([self._unused.popleft() for _ in range(len(self._unused))])
-
     def close(self) -> None:
         """Ends the connection. Memory stays mapped for as long as a tensor views it."""
         self.leases.close()
-        _close(self.connection, self._unused)
+        _close(self.connection, self.registrations, self._unused)
 
 
-def _close(connection: Connection, unused: collections.deque[_Region]) -> None:
+def _close(
+    connection: Connection, registrations: Registrations, unused: collections.deque[_Region]
+) -> None:
+    registrations.close()
     connection.close()
     while unused:
         _note_unused(connection, unused, unused.pop())
@@ -183,15 +142,7 @@ def _close(connection: Connection, unused: collections.deque[_Region]) -> None:
 def _note_unused(
     connection: Connection, unused: collections.deque[_Region], region: _Region
 ) -> None:
-    if not connection.closed:
-        unused.append(region)
-    elif region.unmap is not None:
+    if connection.closed:
         region.unmap()
-
-
-def _keep_sweeping(reference: weakref.ref[Regions]) -> None:
-    while (regions := reference()) is not None and regions.connection.ended is None:
-        with regions.connection.lock:
-            regions.sweep()
-        del regions
-        time.sleep(_SWEEP_SECONDS)
+    else:
+        unused.append(region)

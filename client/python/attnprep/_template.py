@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attnprep import errors
-from attnprep._encoding import Field, Locator, as_tensor, field_at, op_header
+from attnprep._encoding import Field, Keeper, Locator, as_tensor, field_at, op_header
 from attnprep.ops import OpList, Outputs
 from attnprep.v1 import cache_pb2, model_pb2, tensor_pb2
 
@@ -30,12 +30,14 @@ class Scope:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
         self.encoded: dict[tuple[_Holes, Locator], bytes] = {}
+        self._keepers: list[Keeper] = []
 
     def encode(self, holes: _Holes, locator: Locator) -> bytes:
+        self._keepers.append(keeper := Keeper(locator))
         parts = []
         for name, field, optional in holes.holes:
             if name in self.values:
-                parts.append(field.encode(self.values[name], locator))
+                parts.append(field.encode(self.values[name], keeper))
             elif not optional:
                 raise errors.InvalidArgumentError(f"{name!r} is missing")
         encoded = self.encoded[holes, locator] = b"".join(parts)
@@ -91,8 +93,8 @@ class _Binding:
         self.ops.append((index, place, body, _holes(tuple(shared))))
         self.own.append(tuple(own))
 
-    def encode_own(self, given: Mapping[str, Any], locator: Locator) -> list[bytes]:
-        """A warm call costs only a look at each tensor."""
+    def encode_plain(self, given: Mapping[str, Any], locator: Locator) -> list[bytes] | None:
+        """As `encode_own`, for only tensors and numbers. A warm call costs a look at each."""
         key = [self.key]
         for value in given.values():
             if isinstance(value, torch.Tensor):
@@ -100,15 +102,15 @@ class _Binding:
             elif value is None or isinstance(value, (float, int)):
                 key.append(value)
             else:
-                return self._encode_own(given, locator)
+                return None
         encoded = locator.recall(whole := tuple(key))
         if encoded is None:
-            encoded = self._encode_own(given, locator)
+            encoded = self.encode_own(given, locator)
             tensors = (value for value in given.values() if isinstance(value, torch.Tensor))
             locator.remember(whole, encoded, tensors)
         return encoded
 
-    def _encode_own(self, given: Mapping[str, Any], locator: Locator) -> list[bytes]:
+    def encode_own(self, given: Mapping[str, Any], locator: Locator) -> list[bytes]:
         return [b"".join(f.encode(given[name], locator) for name, f in own) for own in self.own]
 
 
@@ -127,7 +129,7 @@ class Part:
 class Filled(OpList):
     """A part with a scope for each of its templates, and the caller's own values."""
 
-    __slots__ = ("_binding", "_given", "_label", "_scopes")
+    __slots__ = ("_binding", "_given", "_keeper", "_label", "_scopes")
 
     def __init__(self, part: Part, scopes: Sequence[Scope], given: Mapping[str, Any]) -> None:
         names = tuple(given)
@@ -141,7 +143,10 @@ class Filled(OpList):
     def encode(self, locator: Locator) -> bytes:
         parts: list[bytes] = []
         try:
-            own = self._binding.encode_own(self._given, locator)
+            own = self._binding.encode_plain(self._given, locator)
+            if own is None:
+                self._keeper = Keeper(locator)
+                own = self._binding.encode_own(self._given, self._keeper)
             for index, place, body, holes in self._binding.ops:
                 scope = self._scopes[place]
                 body += scope.encoded.get((holes, locator)) or scope.encode(holes, locator)

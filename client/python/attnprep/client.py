@@ -276,7 +276,6 @@ class Client(Closing):
         connection = regions.connection
         with connection.lock:
             stream = _stream(connection)
-            regions.sweep()
             regions.unmap_unused()
             ids, fences = regions.leases.take_dropped(stream)
             if ids:
@@ -284,9 +283,10 @@ class Client(Closing):
                 connection.release(ids, fences)
 
     def empty_cache(self) -> None:
-        """Gives back the memory that `empty` keeps for reuse."""
+        """Gives back the memory that the client keeps for reuse, the service's and PyTorch's."""
         with self.connection.lock:
             self._pool.clear()
+            self.regions.registrations.drop_kept()
         self.flush()
 
     def synchronize(self) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from attnprep import errors
-from attnprep._encoding import Locator, as_tensor, field_at, is_output, op_header
+from attnprep._encoding import Keeper, Locator, as_tensor, field_at, is_output, op_header
 from attnprep.v1 import operations_pb2, tensor_pb2
 
 Outputs = dict[str, torch.Tensor]
@@ -30,7 +30,7 @@ class OpList:
     __slots__ = ()
 
     def encode(self, locator: Locator) -> bytes:
-        """Returns a serialized RunRequest that has only `ops`."""
+        """Returns a serialized RunRequest that has only `ops`. It holds while the list lives."""
         raise NotImplementedError
 
     def collect(self, outputs: Sequence[tensor_pb2.Output], made: list[torch.Tensor]) -> Outputs:
@@ -60,6 +60,7 @@ class _Spelled(OpList):
         self._ops = ops
 
     def encode(self, locator: Locator) -> bytes:
+        self._keeper = locator = Keeper(locator)
         parts = []
         for index, op in enumerate(self._ops):
             body = field_at((op.kind,)).encode({}, locator) + b"".join(

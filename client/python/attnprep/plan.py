@@ -15,8 +15,7 @@ import torch
 from attnprep import _library, errors
 from attnprep._closing import Closing
 from attnprep._connection import Connection
-from attnprep._encoding import TORCH_DTYPES, Locator, describe
-from attnprep._regions import Regions
+from attnprep._encoding import TORCH_DTYPES, Keeper, describe
 from attnprep.cache import Cache
 from attnprep.ops import Op, OpList, Outputs, as_list
 from attnprep.v1 import plans_pb2, service_pb2
@@ -26,21 +25,13 @@ class SlowPlanWarning(UserWarning):
     """The plan works, but will be slow as it is set up."""
 
 
-class _Buffers(Locator):
-    """Keeps the tensors that it has located."""
-
-    def __init__(self, regions: Regions) -> None:
-        self._regions = regions
-        self.tensors: list[torch.Tensor] = []
-
+class _Buffers(Keeper):
     def locate(self, tensor: torch.Tensor) -> tuple[int, int]:
         try:
-            place = self._regions.locate(tensor)
+            return super().locate(tensor)
         except errors.NotExportableError as error:
             # A call would send a small one along, but a plan would never see it change.
             raise errors.InvalidArgumentError(str(error)) from None
-        self.tensors.append(tensor)
-        return place
 
 
 class Stage:
