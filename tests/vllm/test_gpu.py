@@ -28,8 +28,12 @@ def answers(server, prompts=PROMPTS, **body):
     return [ask(server, prompt, 8, **body) for prompt in prompts]
 
 
+def prompts_for(family):
+    return PAST_A_STATE_BLOCK if family == "glm53" else PROMPTS
+
+
 def assert_as_stock(stock, ours, label):
-    prompts = PAST_A_STATE_BLOCK if label == "glm53" else PROMPTS
+    prompts = prompts_for(label)
     cold, hit = answers(stock.ready(), prompts), answers(stock, prompts)
     ours_cold, ours_hit = answers(ours.ready(), prompts), answers(ours, prompts)
     own, gaps = gap(hit, cold), (gap(ours_cold, cold), gap(ours_hit, hit))
@@ -56,14 +60,14 @@ def test_matches_stock(gpu_rig, case):
     assert gpu_rig.metrics("attnprep_faults") == {}
 
 
-def kill_under_load(server, seeds, draw):
+def kill_under_load(server, shortest, seeds, draw):
     """Returns the prompts that were being served."""
     sent, answered = [], threading.Semaphore(0)
 
     def load():
         with contextlib.suppress(OSError):
             while True:
-                sent.append(prompt := text(draw.randrange(300, 4000), next(seeds)))
+                sent.append(prompt := text(shortest + draw.randrange(3700), next(seeds)))
                 ask(server, prompt, draw.randrange(1, 80))
                 answered.release()
 
@@ -77,19 +81,24 @@ def kill_under_load(server, seeds, draw):
     return sent[-8:]
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [(f, [FP8, *more]) for f in ("v4", "v32") for more in ([], [drafts(2)])] + [("glm", [FP8])],
-    ids=["v4", "v4-drafts", "v32", "v32-drafts", "glm"],
-)
-def test_kills_under_load(gpu_rig, family, options):
+KILLED = CASES | {
+    "v4-drafts": ("v4", [FP8, drafts(2)]),
+    "v32-drafts": ("v32", [FP8, drafts(2)]),
+    "glm": ("glm", [FP8]),
+}
+
+
+@pytest.mark.parametrize("case", KILLED)
+def test_kills_under_load(gpu_rig, case):
+    family, options = KILLED[case]
     model, seeds, draw = gpu_rig.model(family), itertools.count(100), random.Random(0)
     server = gpu_rig.ours(model, *options).ready()
     assert gpu_rig.metrics("attnprep_faults") == {}
-    cold = answers(server)
-    own, blocks, compared, warm, again = gap(answers(server), cold), {}, 0, [], []
+    fixed = prompts_for(family)
+    cold = answers(server, fixed)
+    own, blocks, compared, warm, again = gap(answers(server, fixed), cold), {}, 0, [], []
     for _ in range(KILLS):
-        prompts = kill_under_load(server, seeds, draw)
+        prompts = kill_under_load(server, len(fixed[0]), seeds, draw)
         before, blocks = blocks, gpu_rig.published()
         kept = before.keys() & blocks.keys()
         assert [record for record in kept if before[record] != blocks[record]] == []
