@@ -1,5 +1,7 @@
 """V4.1's layer calls write the bytes of vLLM's own kernels, in the formats of both cards."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -7,8 +9,10 @@ import triton.language as tl
 from same_bytes import assert_same_bytes, blank
 from vllm.models.deepseek_v41.common.ops import cache_utils, indexer_k_store
 from vllm.models.deepseek_v41.common.ops import fused_compress_quant_cache as compressor
+from vllm.models.deepseek_v41.compressor import CompressorMetadataBuilder
 
 import attnprep
+from attnprep.vllm.deepseek_v41 import Kernels
 
 LENGTH, EPS = 40, 1e-20
 CONFIG = {
@@ -150,3 +154,27 @@ def test_the_indices_of_a_bounded_replay(client):
     rows = ours["gathered_kv"].shape[1]
     indices, lengths = cache_utils.combine_topk_swa_indices(top_k, *batch, 16, 2, 8, rows, 20)
     assert torch.equal(ours["indices"], indices) and torch.equal(ours["lengths"], lengths)
+
+
+def test_a_graphs_padding_has_no_slot_in_a_requests_ring(client):
+    """Two requests of two tokens, in a graph for three, as vLLM's runner describes them."""
+    builder = SimpleNamespace(
+        capacity=8,
+        pcp_size=1,
+        token_to_req_indices=torch.zeros(8).int(),
+        slot_mapping_buffer=torch.full([8], 99),
+    )
+    batch = SimpleNamespace(
+        slot_mapping=torch.zeros(6),
+        num_actual_tokens=6,
+        max_query_len=2,
+        positions=torch.tensor([7, 8, 2, 3, 14, 15]),
+        query_start_loc=torch.tensor([0, 2, 4, 4]).int(),
+        token_to_req_indices=lambda _: torch.tensor([0, 0, 1, 1, 0, 0]).int(),
+        block_table_tensor=torch.tensor([[5], [3], [0]]).int(),
+    )
+    stock = CompressorMetadataBuilder.build
+    assert stock(builder, 0, batch).slot_mapping.tolist() == [47, 40, 26, 27, 46, 47]
+    ours = Kernels.build_ring(None, stock, builder, 0, batch)
+    assert ours.slot_mapping.tolist() == [47, 40, 26, 27, -1, -1]
+    assert builder.slot_mapping_buffer[6:].tolist() == [-1, -1]

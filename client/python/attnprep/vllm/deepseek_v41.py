@@ -39,6 +39,10 @@ class Kernels(deepseek_v4.Kernels):
         **named: Any,
     ) -> Any:
         metadata = stock(builder, common_prefix_len, common_attn_metadata, **named)
+        # vLLM gives a graph's padding real slots, which would overwrite a request's open group.
+        slots = builder.slot_mapping_buffer
+        places = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
+        slots.masked_fill_(places >= metadata.query_start_loc[-1], -1)
         table = common_attn_metadata.block_table_tensor[:, :1]
         metadata.attnprep_table = attnprep.BlockTable(table, wraps=True)
         metadata.attnprep_longest = common_attn_metadata.max_query_len
