@@ -8,6 +8,7 @@ import torch
 
 from attnprep import ops
 
+IMPORTED = 'attnprep_memory_bytes{use="imported"}'
 only_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 only_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from helpers import (
+    IMPORTED,
     assert_bf16,
     eventually,
     metric,
@@ -21,8 +22,6 @@ from helpers import (
 
 import attnprep
 from attnprep import ops
-
-IMPORTED = 'attnprep_memory_bytes{use="imported"}'
 
 
 def big_output(client):

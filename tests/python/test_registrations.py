@@ -8,13 +8,12 @@ import weakref
 
 import pytest
 import torch
-from helpers import assert_bf16, eventually, metric, normalize, only_cpu, rms, v4_cache
+from helpers import IMPORTED, assert_bf16, eventually, metric, normalize, only_cpu, rms, v4_cache
 
 import attnprep
 from attnprep import _device, _registrations
 from attnprep.v1 import sharing_pb2
 
-IMPORTED = 'attnprep_memory_bytes{use="imported"}'
 REGISTERED = "attnprep_allocations_total"
 LARGE = (4096, 8, 512)  # 32 MiB, which PyTorch gives an allocation of its own.
 SMALL = (3, 2, 512)
