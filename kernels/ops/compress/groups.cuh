@@ -213,14 +213,7 @@ class Inspection {
 };
 
 // The token of a prefetch warp. Its position is not one if it is padding.
-//
-// In a decode batch its number is mostly its request's, so a short row of the state's table, such
-// as a ring's, can load beside it.
 ATTNPREP_DEVICE Token TokenToPrefetch(const Groups& groups, int32_t t) {
-  constexpr uint32_t kShortRow = 128;
-  const BlockTable& table = groups.state_table;
-  if (table.Has(t) & (table.width <= kShortRow) & (Lane() * 8 < table.width))
-    Prefetch(table.Row(t) + Lane() * 8);
   const Token token = groups.At(t);
   const bool padding = (groups.slots.Or(t, kNone) & groups.state_slots.Or(t, kNone)) < 0;
   return {t, token.request, padding ? kNone : token.position};
