@@ -175,6 +175,6 @@ def test_a_graphs_padding_has_no_slot_in_a_requests_ring(client):
     )
     stock = CompressorMetadataBuilder.build
     assert stock(builder, 0, batch).slot_mapping.tolist() == [47, 40, 26, 27, 46, 47]
-    ours = Kernels.build_ring(None, stock, builder, 0, batch)
+    ours = Kernels.build_ring(SimpleNamespace(_places=torch.arange(8)), stock, builder, 0, batch)
     assert ours.slot_mapping.tolist() == [47, 40, 26, 27, -1, -1]
     assert builder.slot_mapping_buffer[6:].tolist() == [-1, -1]

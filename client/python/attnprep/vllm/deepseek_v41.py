@@ -21,6 +21,11 @@ class Kernels(deepseek_v4.Kernels):
     SEAMS = seams.DEEPSEEK_V41
     BOUNDED = True
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        tokens = self._config.scheduler_config.max_num_batched_tokens
+        self._places = torch.arange(tokens, dtype=torch.int32, device=self._device)
+
     def _submit(self, op: ops.Op) -> None:
         self._launch(op)
 
@@ -40,9 +45,7 @@ class Kernels(deepseek_v4.Kernels):
     ) -> Any:
         metadata = stock(builder, common_prefix_len, common_attn_metadata, **named)
         # vLLM gives a graph's padding real slots, which would overwrite a request's open group.
-        slots = builder.slot_mapping_buffer
-        places = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-        slots.masked_fill_(places >= metadata.query_start_loc[-1], -1)
+        builder.slot_mapping_buffer.masked_fill_(self._places >= metadata.query_start_loc[-1], -1)
         table = common_attn_metadata.block_table_tensor[:, :1]
         metadata.attnprep_table = attnprep.BlockTable(table, wraps=True)
         metadata.attnprep_longest = common_attn_metadata.max_query_len
