@@ -46,8 +46,10 @@ CASES = {
     "v4": ("v4", [FP8]),
     "v32": ("v32", [FP8]),
     "glm-bf16": ("glm", []),
+    "v4-dspark": ("v4_dspark", [FP8, drafts(5, "dspark")]),
     "v41-dspark": ("v41", [FP8, drafts(5, "dspark")]),
     "glm53": ("glm53", []),
+    "v3": ("v3", []),
     "k2": ("k2", []),
 }
 
