@@ -44,6 +44,7 @@ def main() -> int:
     parser.add_argument("families", nargs="+", choices=FAMILIES)
     parser.add_argument("--folder", type=Path, help="for the results, the models and the logs")
     parser.add_argument("--depth", type=float, help="the share of each model's layers to serve")
+    parser.add_argument("--rounds", type=int, default=15, help="of each number of requests")
     parser.add_argument(
         "--start-seconds", type=float, default=1200, help="a model that starts later is left out"
     )
@@ -59,13 +60,16 @@ def main() -> int:
         parser.error(
             f"a depth of {depth:.2f} is not from 0.1 to 1; name fewer models, or set --depth"
         )
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     with contextlib.ExitStack() as stack:
         folder = args.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.mkdir(parents=True, exist_ok=True)
         families = [Family(name, depth, folder, extra, stack) for name in names]
         families = _at_once(families, lambda server: warm_up(server, args.start_seconds))
         print(f"Started in {time.monotonic() - start:.0f} s", flush=True)
-        families = _in_turn(families, Family.compare_decoding, Family.compare_kernels)
+        families = _in_turn(families, lambda family: family.compare_decoding(args.rounds))
+        families = _in_turn(families, Family.time_directory, Family.compare_kernels)
         if args.first_token:
             families = _in_turn(_in_turn(families, Family.prefill_cold), Family.restart)
             families = _at_once(families, lambda server: server.ready(args.start_seconds))

@@ -18,7 +18,7 @@ from bench.engine.server import Server, cached_tokens, text, through
 FAMILIES = ("v4", "v32", "glm")  # Those that take the options below, at any depth.
 REQUESTS, PROFILED_REQUESTS = (1, 32, 256), 32
 SHARED_TOKENS, OWN_TOKENS, NEW_TOKENS, LONG_TOKENS = 4096, 16, 128, 32000
-ROUNDS, LONG_PROMPTS = 3, 5
+LONG_PROMPTS = 5
 OPTIONS = (
     "--load-format=dummy",
     "--kv-cache-dtype=fp8_ds_mla",
@@ -111,24 +111,33 @@ class Family:
         timed = "--scheduler-cls=bench.engine.timed.Scheduler"
         return self._serve("attnprep", through(self._service.address), timed)
 
-    def compare_decoding(self) -> None:
+    def compare_decoding(self, rounds: int) -> None:
         for requests in REQUESTS:
-            before = struct.unpack("qq", self._times.read_bytes())[0]
             pairs = [
                 (decode_seconds(self.other, requests), decode_seconds(self.ours, requests))
-                for _ in range(ROUNDS)
+                for _ in range(rounds)
             ]
-            directory = 1e-9 * (struct.unpack("qq", self._times.read_bytes())[0] - before)
-            directory /= sum(t for _, t in pairs)
             stock, ours = (
                 requests * NEW_TOKENS / statistics.median(t) for t in zip(*pairs, strict=True)
             )
+            ratios = [a / b for a, b in pairs]
             self.record(
                 f"tokens a second at {requests}",
-                {"stock": stock, "attnprep": ours, "directory": directory, "seconds": pairs},
-                f"{requests} requests: stock {stock:.1f} tokens/s, "
-                f"attnprep {ours:.1f} ({ours / stock:.3f}); directory {directory:.2%}",
+                {"stock": stock, "attnprep": ours, "seconds": pairs},
+                f"{requests} requests: stock {stock:.1f} tokens/s, attnprep {ours:.1f} "
+                f"({ours / stock:.3f}, rounds from {min(ratios):.3f} to {max(ratios):.3f})",
             )
+
+    def time_directory(self) -> None:
+        """It comes after the throughput, because the timers slow the scheduler from then on."""
+        with self._times.open("r+b") as file:
+            file.write(struct.pack("qq", 0, 1))
+        for requests in REQUESTS:
+            before = struct.unpack("qq", self._times.read_bytes())[0]
+            taken = decode_seconds(self.ours, requests)
+            share = 1e-9 * (struct.unpack("qq", self._times.read_bytes())[0] - before) / taken
+            line = f"{requests} requests: directory {share:.2%}"
+            self.record(f"directory at {requests}", share, line)
 
     def compare_kernels(self) -> None:
         """It comes after the throughput, because a profiler slows its process from then on."""

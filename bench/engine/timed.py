@@ -1,6 +1,7 @@
 """A scheduler to lie beneath the plugin's, which times all that the plugin adds to it.
 
-It keeps the nanoseconds and the steps so far in the file $DIRECTORY_TIMES, as two 64-bit words.
+The file $DIRECTORY_TIMES has two 64-bit words. Timing costs as much as what it times, so it begins
+only when the second is set. The first then sums the nanoseconds.
 """
 
 import mmap
@@ -14,6 +15,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from attnprep.vllm import seams
 
+_METHODS = ("schedule", "update_from_output")
 _POOL_METHODS = seams.OVERRIDES["vllm.v1.core.block_pool:BlockPool"][1]
 with open(os.environ["DIRECTORY_TIMES"], "r+b") as _file:
     _totals = memoryview(mmap.mmap(_file.fileno(), 16)).cast("q")
@@ -31,20 +33,22 @@ def _timed(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
     return timed
 
 
+class _Pool(BlockPool):  # type: ignore[misc]
+    """Lies beneath the plugin's pool."""
+
+
 class Scheduler(AsyncScheduler):  # type: ignore[misc]
-    _schedule = _timed(AsyncScheduler.schedule, -1)
-    update_from_output = _timed(AsyncScheduler.update_from_output, -1)
+    _is_timed = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        below = {name: _timed(getattr(BlockPool, name), -1) for name in _POOL_METHODS}
-        self.kv_cache_manager.block_pool.__class__ = type("TimedPool", (BlockPool,), below)
+        self.kv_cache_manager.block_pool.__class__ = _Pool
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if "schedule" not in vars(self):  # By now the plugin is in place.
-            pool = self.kv_cache_manager.block_pool
-            for owner, names in ((self, ("schedule", "update_from_output")), (pool, _POOL_METHODS)):
+        if _totals[1] and not self._is_timed:
+            self._is_timed, pool = True, self.kv_cache_manager.block_pool
+            for above, below, names in ((self, Scheduler, _METHODS), (pool, _Pool, _POOL_METHODS)):
                 for name in names:
-                    setattr(owner, name, _timed(getattr(owner, name), 1))
-        _totals[1] += 1
-        return self._schedule(*args, **kwargs)
+                    setattr(below, name, _timed(getattr(below, name), -1))
+                    setattr(above, name, _timed(getattr(above, name), 1))
+        return super().schedule(*args, **kwargs)
