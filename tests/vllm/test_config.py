@@ -8,6 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 import attnprep
 
 DSPARK = {"method": "dspark", "num_speculative_tokens": 5}
+GLM53 = {"family": "glm53", "language_model_only": True}
 PLAN = {"kernels": "plan"}
 
 
@@ -42,7 +43,9 @@ def test_changes_nothing_unless_asked(tmp_path):
         ({"family": "v3", "kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
         ({"family": "v3", "settings": PLAN}, "kernels=plan for DeepseekV3"),
         ({"family": "v41", "changes": {"vision_n_layers": 2}}, "add --language-model-only"),
-        ({"family": "glm53", "language_model_only": True, "kv_cache_dtype": "fp8"}, "dtype fp8"),
+        (GLM53 | {"kv_cache_dtype": "fp8"}, "dtype fp8"),
+        (GLM53 | {"long_prefill_token_threshold": 3}, "--long-prefill-token-threshold below 4"),
+        (GLM53 | {"max_num_batched_tokens": 3, "max_num_seqs": 1}, "batched-tokens below 4"),
         ({"family": "v4_dspark", "speculative_config": DSPARK, "settings": PLAN}, "with dspark"),
     ],
 )

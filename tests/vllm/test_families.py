@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,3 +57,16 @@ def test_matches_stock_and_restarts_warm(rig, family):
     assert warm.cached == cached and warm == hit
     assert before.items() <= rig.published().items()
     assert rig.metrics("attnprep_faults") == {}
+
+
+def test_a_chunk_cuts_no_pool_of_glm53s_index_keys(rig):
+    # The first ends one token past a block, and leaves the other a part of a step's tokens.
+    model, prompts = rig.model("glm53"), [text(257, 0), text(303, 1)]
+    with rig.stock(model) as server:
+        alone = [ask(server.ready(), prompt, **SAME_TOKENS) for prompt in prompts]
+    with rig.ours(model, "--max-num-batched-tokens=101") as server, ThreadPoolExecutor() as pool:
+        ask_ours = functools.partial(ask, server.ready(), **SAME_TOKENS)
+        together, hits = (list(pool.map(ask_ours, prompts)) for _ in range(2))
+    print(gap(together, alone), gap(hits, alone))
+    assert [hit.cached for hit in hits] == [256, 256]
+    assert max(gap(together, alone), gap(hits, alone)) < 0.005

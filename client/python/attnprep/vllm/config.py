@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from attnprep import errors
-from attnprep.vllm import seams
+from attnprep.vllm import chunks, seams
 from attnprep.vllm.settings import Settings
 
 
@@ -38,6 +38,11 @@ _SPARSE_BACKENDS = {
     "FLASHMLA_SPARSE_DSV41",
 }
 _MAX_DRAFTS = 16
+_CHUNK_LIMITS = (
+    "max_num_batched_tokens",
+    "max_num_scheduled_tokens",
+    "long_prefill_token_threshold",
+)
 
 
 def create_engine_config(stock: Callable[..., Any], engine_args: Any, *args: Any, **kw: Any) -> Any:
@@ -138,6 +143,10 @@ def _unsupported(config: Any, settings: Settings) -> Iterator[str]:
         and (model.enforce_eager or not graphs.has_full_cudagraphs()),
         f"attnprep.kernels=plan for {model.architecture}": plan and not family.plans,
     }
+    pool = chunks.pool_tokens(config)
+    for limit in _CHUNK_LIMITS:
+        tokens = getattr(config.scheduler_config, limit) or pool
+        rules[f"--{limit.replace('_', '-')} below {pool}"] = tokens < pool
     if drafts is not None:
         method = drafts.method
         others = f", but only {' or '.join(family.drafts)}" if family.drafts else ""

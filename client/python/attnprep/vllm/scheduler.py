@@ -11,7 +11,7 @@ from typing import Any
 from vllm.v1.core import kv_cache_utils
 
 import attnprep
-from attnprep.vllm import seams, service
+from attnprep.vllm import chunks, seams, service
 from attnprep.vllm.service import logger
 from attnprep.vllm.settings import Settings
 
@@ -126,6 +126,8 @@ class Scheduler(_Base):  # type: ignore[misc]
         # A step's output comes back before its draft layers have run.
         self._draft_lag = int(config.speculative_config is not None)
         self._unreturned: collections.deque[tuple[int, float]] = collections.deque()
+        if (tokens := chunks.pool_tokens(config)) > 1:
+            seams.install(seams.CHUNKS, chunks.WholePools(tokens))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._mirrored.step += 1

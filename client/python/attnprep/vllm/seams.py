@@ -22,6 +22,7 @@ _V32 = "vllm.models.deepseek_v32"
 _LAYERS = "vllm.model_executor.layers"
 _MLA = "vllm.v1.attention.backends.mla"
 _GPU = "vllm.v1.worker.gpu"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
 # In `config`, and in every process.
 START = {"vllm.engine.arg_utils:EngineArgs.create_engine_config": "create_engine_config"}
@@ -30,6 +31,9 @@ START = {"vllm.engine.arg_utils:EngineArgs.create_engine_config": "create_engine
 MEMORY = {"vllm.v1.worker.gpu_worker:request_memory": "request_memory"}
 ALLOCATION = {f"{_GPU}.attn_utils:allocate_kv_cache": "allocate_kv_cache"}
 WARM_UP = {f"{_GPU}.warmup:_WarmupBlockIds.alloc": "warm_up_blocks"}
+
+# In `chunks.WholePools`, if the model pools its index keys.
+CHUNKS = {f"{_SCHEDULER}._clip_prefill_chunk_end": "clip"}
 
 _INDEXER = {
     "vllm._custom_ops:cp_gather_indexer_k_quant_cache": "gather_index_keys",
@@ -113,6 +117,7 @@ RELIED_ON = (
     f"{_V41}.nvidia.ops.candidate_indexer",
     f"{_V41}.nvidia.specialized_decode.hopper.indexer",
     f"{_V32}.common.kernels",
+    "vllm.models.glm5next.nvidia.sparse_indexer",
 )
 
 # Classes of vLLM, each with the class of ours that is laid over it, and the methods overridden.
@@ -128,7 +133,7 @@ OVERRIDES = {
             "reload_weights",
         ),
     ),
-    "vllm.v1.core.sched.scheduler:Scheduler": (
+    _SCHEDULER: (
         "attnprep.vllm.scheduler:Scheduler",
         ("__init__", "schedule", "update_from_output"),
     ),
