@@ -73,6 +73,7 @@ def test_with_drafts_a_block_waits_for_the_next_step_too(
         vllm_config = types.SimpleNamespace(
             additional_config={"attnprep": {"address": service.address}},
             instance_id="e",
+            model_config=types.SimpleNamespace(hf_text_config=types.SimpleNamespace()),
             parallel_config=types.SimpleNamespace(world_size=1),
             speculative_config=drafts,
         )
