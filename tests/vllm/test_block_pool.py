@@ -93,6 +93,10 @@ def test_with_drafts_a_block_waits_for_the_next_step_too(
         assert published(ranks[0]) == []
         ours.update_from_output(step)
     assert published(ranks[0]) == ["a0"]
+    pool = ours.kv_cache_manager.block_pool
+    pool.free_blocks([pool.blocks[ranks[0].records()[0].block]])
+    ours.update_from_output(scheduled[steps])
+    assert [record.last_use for record in ranks[0].records()] == [1, 2**64 - 1]
 
 
 def test_only_what_every_rank_holds_is_adopted(ranks):
@@ -110,6 +114,7 @@ def test_a_prefix_that_was_in_use_goes_last_and_from_its_end(ranks):
     fill(pool, "a", 3)
     pool.free_blocks(fill(pool, "b", 1))
     pool.publish_through(0)
+    pool.date_freed()
     assert [key[:2] for _, key, _ in eviction_order(start(ranks))] == [b"b0", b"a2", b"a1", b"a0"]
 
 
@@ -117,11 +122,14 @@ def test_a_prefix_that_was_in_use_goes_last_and_from_its_end(ranks):
 def test_eviction_goes_on_where_it_was(ranks, seed):
     draw, pool = random.Random(seed), start(ranks)
     for n in range(40):
-        cached = [block for block in pool.blocks if block.block_hash]
-        blocks = draw.sample(cached, min(len(cached), draw.randrange(3)))
-        pool.touch(blocks)
-        pool.free_blocks(reversed(blocks + fill(pool, f"{n}.", draw.randrange(4))))
+        for m in range(draw.randrange(1, 4)):  # A step frees several requests' blocks.
+            cached = [block for block in pool.blocks if block.block_hash]
+            blocks = draw.sample(cached, min(len(cached), draw.randrange(3)))
+            pool.touch(blocks)
+            blocks += fill(pool, f"{n}.{m}.", draw.randrange(4))
+            pool.free_blocks(reversed(blocks + pool.get_new_blocks(draw.randrange(2))))
         pool.publish_through(pool.step)
+        pool.date_freed()
         if draw.random() < 0.05:
             assert pool.reset_prefix_cache()
         if draw.random() < 0.3:

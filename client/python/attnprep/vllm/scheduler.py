@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.v1.core import kv_cache_utils
@@ -48,7 +48,9 @@ class BlockPool(_Base):  # type: ignore[misc]
         pool._directories = directories
         pool._unwritten = {}  # The step of each block that waits, oldest first.
         pool._adopted = {record.block for record in order}  # Those not used since.
+        pool._undated = set(pool._adopted)  # Those that the directories do not know to be free.
         pool.free_blocks(blocks)
+        pool.date_freed()
         if blocks:
             logger.info("attnprep: warm start, with %d of %d blocks", len(blocks), len(pool.blocks))
         taken: BlockPool = pool
@@ -64,10 +66,23 @@ class BlockPool(_Base):  # type: ignore[misc]
             for directory in self._directories:
                 directory.publish(number, group, hash, block.block_hash_num_tokens)
 
+    def date_freed(self) -> None:
+        """Records the last use of the blocks freed since the last call, which end vLLM's queue.
+
+        Overriding `free_blocks` would cost more: V4's windows call it every other token.
+        """
+        freed, block = [], self.free_block_queue.fake_free_list_tail
+        while (block := block.prev_free_block).block_id in self._undated:
+            freed.append(block.block_id)
+        self._undated.difference_update(freed)
+        for number in reversed(freed):
+            self._clock: int = self._clock + 1
+            self._set_last_use(number, self._clock)
+
     def _insert_block_hash(self, key: bytes, block: Any, num_tokens: int | None) -> None:
         super()._insert_block_hash(key, block, num_tokens)
         self._unwritten[block.block_id] = self.step
-        self._set_last_use(block, _IN_USE)
+        self._mark_in_use(block.block_id)
 
     def _remove_cached_block_hashes(self, block: Any) -> Any:
         self._withdraw(block.block_id)
@@ -76,20 +91,12 @@ class BlockPool(_Base):  # type: ignore[misc]
     def touch(self, blocks: Sequence[Any]) -> None:
         for block in blocks:
             if block.ref_cnt == 0 and block.block_hash is not None:
-                self._set_last_use(block, _IN_USE)
+                self._mark_in_use(block.block_id)
                 if block.block_id in self._adopted:
                     self._adopted.remove(block.block_id)
                     for directory in self._directories:
                         directory.count(reused=1)
         super().touch(blocks)
-
-    def free_blocks(self, ordered_blocks: Iterable[Any], evict_first: bool = False) -> None:
-        blocks = list(ordered_blocks)
-        super().free_blocks(blocks, evict_first)
-        for block in blocks:
-            if block.ref_cnt == 0 and block.block_hash is not None:
-                self._clock: int = self._clock + 1
-                self._set_last_use(block, 0 if evict_first else self._clock)
 
     def reset_prefix_cache(self) -> bool:
         if not super().reset_prefix_cache():
@@ -104,9 +111,13 @@ class BlockPool(_Base):  # type: ignore[misc]
         for directory in self._directories:
             directory.withdraw(number)
 
-    def _set_last_use(self, block: Any, last_use: int) -> None:
+    def _mark_in_use(self, number: int) -> None:
+        self._undated.add(number)
+        self._set_last_use(number, _IN_USE)
+
+    def _set_last_use(self, number: int, last_use: int) -> None:
         for directory in self._directories:
-            directory.set_last_use(block.block_id, last_use)
+            directory.set_last_use(number, last_use)
 
 
 class Scheduler(_Base):  # type: ignore[misc]
@@ -138,6 +149,7 @@ class Scheduler(_Base):  # type: ignore[misc]
         outputs = super().update_from_output(scheduler_output, *args, **kwargs)
         step, scheduled = self._unreturned.popleft()
         self._mirrored.publish_through(step - self._draft_lag)
+        self._mirrored.date_freed()
         if tokens := scheduler_output.total_num_scheduled_tokens:
             for reporter in self._reporters:
                 reporter.add(tokens, min(time.monotonic() - scheduled, 86_400))

@@ -118,6 +118,8 @@ RELIED_ON = (
     f"{_V41}.nvidia.specialized_decode.hopper.indexer",
     f"{_V32}.common.kernels",
     "vllm.models.glm5next.nvidia.sparse_indexer",
+    "vllm.v1.core.block_pool:BlockPool.free_blocks",
+    "vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue",
 )
 
 # Classes of vLLM, each with the class of ours that is laid over it, and the methods overridden.
@@ -139,13 +141,7 @@ OVERRIDES = {
     ),
     "vllm.v1.core.block_pool:BlockPool": (
         "attnprep.vllm.scheduler:BlockPool",
-        (
-            "_insert_block_hash",
-            "_remove_cached_block_hashes",
-            "touch",
-            "free_blocks",
-            "reset_prefix_cache",
-        ),
+        ("_insert_block_hash", "_remove_cached_block_hashes", "touch", "reset_prefix_cache"),
     ),
 }
 
