@@ -83,6 +83,23 @@ def kill_under_load(server, shortest, seeds, draw):
     return sent[-8:]
 
 
+def gap_of_a_hit(server):
+    cold = answers(server)
+    return gap(answers(server), cold)
+
+
+def gap_of_a_hit_on_other_chunks(stock):
+    """For GLM-5.3-Flash, whose plain hit repeats the cold run's chunks and so rounds as that does.
+
+    Prompts that are sent together are cut elsewhere, as under load. Their lengths are whole pools,
+    or stock would write wrong index keys.
+    """
+    stock.complete([prompt[: len(prompt) // 4 * 4] for prompt in PAST_A_STATE_BLOCK], 1)
+    hits = answers(stock, PAST_A_STATE_BLOCK)
+    assert all(hit.cached > 0 for hit in hits)
+    return gap(hits, answers(stock, PAST_A_STATE_BLOCK, cache_salt="cold"))
+
+
 KILLED = CASES | {
     "v4-drafts": ("v4", [FP8, drafts(2)]),
     "v32-drafts": ("v32", [FP8, drafts(2)]),
@@ -96,11 +113,14 @@ def test_kills_under_load(gpu_rig, case):
     model, seeds, draw = gpu_rig.model(family), itertools.count(100), random.Random(0)
     server = gpu_rig.ours(model, *options).ready()
     assert gpu_rig.metrics("attnprep_faults") == {}
-    fixed = prompts_for(family)
-    cold = answers(server, fixed)
-    own, blocks, compared, warm, again = gap(answers(server, fixed), cold), {}, 0, [], []
+    if family == "glm53":
+        with gpu_rig.stock(model, *options) as stock:
+            own = gap_of_a_hit_on_other_chunks(stock.ready())
+    else:
+        own = gap_of_a_hit(server)
+    blocks, compared, warm, again = {}, 0, [], []
     for _ in range(KILLS):
-        prompts = kill_under_load(server, len(fixed[0]), seeds, draw)
+        prompts = kill_under_load(server, len(prompts_for(family)[0]), seeds, draw)
         before, blocks = blocks, gpu_rig.published()
         kept = before.keys() & blocks.keys()
         assert [record for record in kept if before[record] != blocks[record]] == []
