@@ -108,6 +108,21 @@ def test_launches_follow_their_arguments_and_outlive_the_service(device):
         runner.launch(ops.rms_norm(x=x, weight=weight, eps=1.0))
 
 
+def test_a_bound_launch_reads_its_memory_at_each_call(client):
+    runner = attnprep.InProcess(client.create_cache("kv", layout=LAYOUT))
+    x = torch.ones(2, 8, device=client.device).bfloat16()
+    weight, out = torch.full((8,), 2.0, device=client.device), torch.zeros_like(x)
+    with pytest.raises(attnprep.InvalidArgumentError, match="weight"):
+        runner.bind(ops.rms_norm(x=x, weight=weight[:3], eps=1e-9, out=out))
+    launch = runner.bind(ops.rms_norm(x=x[:1], weight=weight, eps=1e-9, out=out[:1]))
+    del runner
+    assert out.count_nonzero() == 0
+    for value, want in [(3, [2, 0]), (-5, [-2, 0])]:
+        x.fill_(value)
+        launch()
+        assert out[:, 0].tolist() == want
+
+
 def test_a_recorded_plan_gives_the_bytes_of_the_launches(client):
     cache = client.create_cache("kv", layout=LAYOUT)
     weight = client.share(torch.randn(512, device=client.device))

@@ -46,7 +46,8 @@ def kernels_of(family, client, monkeypatch, slots):
     pages = Fake(cache=cache, tensors={name: cache.pages(name).squeeze(2) for name in NAMES})
     context = Fake(slot_mapping=dict.fromkeys(NAMES, slots))
     monkeypatch.setattr("vllm.forward_context._forward_context", context)
-    return family.Kernels(CONFIG, pages, [], attnprep.InProcess(cache).launch), pages.tensors
+    in_process = attnprep.InProcess(cache)
+    return family.Kernels(CONFIG, pages, [], in_process.launch, in_process.bind), pages.tensors
 
 
 @pytest.mark.parametrize(("interleave", "sm100"), [(False, False), (True, False), (True, True)])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,18 +39,36 @@ class Offsets(Locator):
 
 
 class Launcher:
-    def __init__(self, session: _library.Session, device: torch.device) -> None:
-        self._session, self._device = session, device
+    def __init__(
+        self, session: _library.Session, device: torch.device, current_stream: Callable[[], int]
+    ) -> None:
+        self._session, self._device, self._current_stream = session, device, current_stream
         self._fields: dict[tuple[object, ...], bytes] = {}
 
-    def launch(self, ops: Sequence[Op], stream: int) -> None:
+    def launch(self, ops: Sequence[Op]) -> None:
+        library, program = self._session.library, self._create(ops)
+        try:
+            library.attnprep_program_launch(program, self._current_stream())
+        finally:
+            library.attnprep_program_destroy(program)
+
+    def bind(self, ops: Sequence[Op]) -> Callable[[], None]:
+        library, program = self._session.library, self._create(ops)
+
+        def launch() -> None:
+            library.attnprep_program_launch(program, self._current_stream())
+
+        self._session.destroy_with(launch, program)
+        return launch
+
+    def _create(self, ops: Sequence[Op]) -> ctypes.c_void_p:
         parts: list[bytes] = []
         regions: list[int] = []  # As an array of attnprep_region.
         for op in ops:
             body = self._encode((op.kind,), op.fields, regions)
             parts += op_header(len(body), _OPS), body
-        library, program = self._session.library, ctypes.c_void_p()
-        library.attnprep_program_create(
+        program = ctypes.c_void_p()
+        self._session.library.attnprep_program_create(
             self._session.handle,
             *_library.sized(b"".join(parts)),
             struct.pack(f"{len(regions)}Q", *regions),
@@ -59,10 +77,7 @@ class Launcher:
             0,
             ctypes.byref(program),
         )
-        try:
-            library.attnprep_program_launch(program, stream)
-        finally:
-            library.attnprep_program_destroy(program)
+        return program
 
     def _encode(
         self, path: tuple[str, ...], fields: Mapping[str, Any], regions: list[int]

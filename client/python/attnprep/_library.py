@@ -100,6 +100,13 @@ class Session:
         described = cache.proto.SerializeToString()
         self.library.attnprep_attach(self.handle, *sized(described), self.slab.data_ptr())
 
+    def destroy_with(self, owner: object, program: c_void_p) -> None:
+        """The session stays open until then."""
+        weakref.finalize(owner, self._destroy, program).atexit = False
+
+    def _destroy(self, program: c_void_p) -> None:
+        self.library.attnprep_program_destroy(program)
+
 
 class Program:
     """Checked operations. Without enough scratch they can be described, but not launched."""
@@ -122,12 +129,8 @@ class Program:
             scratch_bytes,
             ctypes.byref(self.handle),
         )
-        weakref.finalize(self, _destroy, session, self.handle).atexit = False
+        session.destroy_with(self, self.handle)
         self.scratch_bytes: int = library.attnprep_program_scratch_bytes(self.handle)
         size = c_size_t()
         data = library.attnprep_program_outputs(self.handle, ctypes.byref(size))
         self.outputs = plans_pb2.PlannedStage.FromString(ctypes.string_at(data, size.value)).outputs
-
-
-def _destroy(session: Session, program: c_void_p) -> None:
-    session.library.attnprep_program_destroy(program)

@@ -58,7 +58,7 @@ class InProcess:
             return _library.Program(session, stage, regions, scratch, size)
 
         self._program = program
-        self._launcher = Launcher(session, self._device)
+        self._launcher = Launcher(session, self._device, self._connection.device.current_stream)
         # A compiler cannot see the cache, so this stands for it: every `TorchOp` writes it.
         with torch.inference_mode(False):
             self._order = torch.zeros(1, device=self._device)
@@ -94,7 +94,14 @@ class InProcess:
 
         It needs only the mapping, so it also goes on when the service has gone.
         """
-        self._launcher.launch(ops, self._connection.device.current_stream())
+        self._launcher.launch(ops)
+
+    def bind(self, *ops: Op) -> Callable[[], None]:
+        """Checks the operations once, and returns a call that launches them on the current stream.
+
+        It holds the tensors' addresses, not the tensors: keep their memory while you use it.
+        """
+        return self._launcher.bind(ops)
 
     def as_op(self, make: Callable[..., Op | OpList], outputs: Collection[str] = ()) -> TorchOp:
         """Wraps `make(*numbers, **tensors)` so that `torch.compile` passes through it.

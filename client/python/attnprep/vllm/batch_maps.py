@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnprep import ops
+from attnprep._encoding import memoize
 from attnprep.v1 import view_pb2
 from attnprep.vllm.seams import Stock
 
@@ -23,9 +24,10 @@ class BatchMaps:
         config: Any,
         views: Mapping[str, view_pb2.ViewRef],
         device: torch.device,
-        launch: Callable[..., None],
+        bind: Callable[..., Callable[[], None]],
     ) -> None:
-        self._views, self._launch = views, launch
+        self._views, self._bind = views, bind
+        self._bound: dict[object, Callable[[], None]] = {}
         self._batch: Any = None
         self._builder: Any = None
         tokens = config.scheduler_config.max_num_batched_tokens
@@ -48,27 +50,38 @@ class BatchMaps:
         finally:
             self._batch = None
 
-    def _lookup(self, start: int, end: int) -> dict[str, Any]:
-        """The fields with which an index map finds the rows of some of the batch's tokens."""
-        batch = self._batch
-        return {
-            "positions": batch.positions[start:end],
-            "token_to_request": batch.token_to_req_indices(self._requests[self._builder])[
-                start:end
-            ],
-            "block_table": batch.block_table_tensor,
-            "view": self._views[self._builder.layer_names[0]],
-            "valid": batch.slot_mapping[start:end],
-        }
+    def _map(
+        self, make: Callable[..., ops.Op], start: int, end: int, *outs: Tensor, **numbers: int
+    ) -> None:
+        """Maps some of the batch's tokens into the first rows of the slots, and of the lengths.
+
+        Most steps use the buffers of an earlier one, and so its launch.
+        """
+        batch, builder = self._batch, self._builder
+        requests = batch.token_to_req_indices(self._requests[builder])
+        tensors = batch.positions, requests, batch.block_table_tensor, batch.slot_mapping, *outs
+        places = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
+        key = builder, make, start, end, *numbers.values(), *places
+        if (launch := self._bound.get(key)) is None:
+            rows = (out[: end - start] for out in outs)
+            op = make(
+                positions=batch.positions[start:end],
+                token_to_request=requests[start:end],
+                block_table=batch.block_table_tensor,
+                view=self._views[builder.layer_names[0]],
+                valid=batch.slot_mapping[start:end],
+                **dict(zip(("slots_out", "lengths_out"), rows, strict=False)),
+                **numbers,
+            )
+            memoize(self._bound, key, launch := self._bind(op))
+        launch()
 
     def compressed_slots(self, stock: Stock, tokens: int, *args: Any, **named: Any) -> Any:
         if self._batch is None:
             return stock(tokens, *args, **named)
         out, ratio = named["out"], self._builder.compress_ratio
         out[tokens:].fill_(-1)  # A graph may be wider than the batch.
-        self._launch(
-            ops.compressed_slots(**self._lookup(0, tokens), ratio=ratio, slots_out=out[:tokens])
-        )
+        self._map(ops.compressed_slots, 0, tokens, out, ratio=ratio)
         return out[:tokens]
 
     def window_indices(
@@ -78,14 +91,8 @@ class BatchMaps:
             stock(out, lengths, *args, **named)
             return
         start, tokens = named["token_offset"], named["num_tokens"]
-        self._launch(
-            ops.window_indices(
-                **self._lookup(start, start + tokens),
-                window=self._builder.window_size,
-                slots_out=out[:tokens],
-                lengths_out=lengths[:tokens],
-            )
-        )
+        window = self._builder.window_size
+        self._map(ops.window_indices, start, start + tokens, out, lengths, window=window)
 
     def compressed_indices(
         self,
@@ -99,27 +106,9 @@ class BatchMaps:
         decodes: int,
         *_: Any,
     ) -> None:
-        prefills = len(positions) - decodes
-        stage = []
+        make, numbers = ops.compressed_indices, {"ratio": ratio, "width": width}
         if decodes:
-            stage.append(
-                ops.compressed_indices(
-                    **self._lookup(0, decodes),
-                    ratio=ratio,
-                    width=width,
-                    slots_out=decode_out[:decodes, :width],
-                    lengths_out=decode_lengths[:decodes],
-                )
-            )
-        if prefills:
-            stage.append(
-                ops.compressed_indices(
-                    **self._lookup(decodes, len(positions)),
-                    ratio=ratio,
-                    width=width,
-                    prefill_tokens=prefills,
-                    slots_out=prefill_out[:prefills, :width],
-                    lengths_out=prefill_out.new_empty(prefills),
-                )
-            )
-        self._launch(*stage)
+            self._map(make, 0, decodes, decode_out[:, :width], decode_lengths, **numbers)
+        if prefills := len(positions) - decodes:
+            outs = prefill_out[:, :width], prefill_out.new_empty(prefills)
+            self._map(make, decodes, len(positions), *outs, prefill_tokens=prefills, **numbers)

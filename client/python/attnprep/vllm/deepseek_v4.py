@@ -36,7 +36,7 @@ class Kernels(kernels.Kernels):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.maps = BatchMaps(self._config, self._views, self._device, self._launch)
+        self.maps = BatchMaps(self._config, self._views, self._device, self._bind)
         self._held: list[ops.Op] = []  # A layer's operations, until its projections have joined.
         layers = [module for module in self._modules if hasattr(module, "swa_cache_layer")]
         self._indexed = {a.indexer.indexer_op: a for a in layers if a.indexer is not None}

@@ -22,11 +22,12 @@ class Kernels:
         pages: Pages,
         models: Sequence[torch.nn.Module],
         launch: Callable[..., None],
+        bind: Callable[..., Callable[[], None]],
     ) -> None:
         self._config = config
         self._pages = pages
         self._device = pages.cache.client.device
-        self._launch = launch
+        self._launch, self._bind = launch, bind
         self.top_k = TopK(config, launch)
         self._views = {name: pages.cache.view(name) for name in pages.tensors}
         self._by_place = {_place(t): self._views[name] for name, t in pages.tensors.items()}

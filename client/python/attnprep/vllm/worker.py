@@ -53,12 +53,14 @@ class Worker(_Base):  # type: ignore[misc]
         if family is None:
             return
 
-        launch = attnprep.InProcess(self._pages.cache).launch
+        in_process = attnprep.InProcess(self._pages.cache)
+        launch = in_process.launch
         if self._settings.kernels == "plan":
             graphs = Graphs(self._pages.cache, launch, models)
             seams.install(seams.PLANS, graphs)
             launch = graphs.launch
-        seams.install(family.SEAMS, family(self.vllm_config, self._pages, models, launch))
+        kernels = family(self.vllm_config, self._pages, models, launch, in_process.bind)
+        seams.install(family.SEAMS, kernels)
 
     def compile_or_warm_up_model(self) -> Any:
         with seams.install(seams.WARM_UP, self._pages):
