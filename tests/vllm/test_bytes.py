@@ -1,12 +1,15 @@
-"""The replacements of vLLM's fused kernels write the bytes that those write."""
+"""The replacements of vLLM's fused kernels and their planning give what those give."""
 
+import itertools
 from types import SimpleNamespace as Fake
+from unittest import mock
 
 import pytest
 import torch
 from same_bytes import MOST_DIFFERING
 from vllm.models.deepseek_v4.common.ops.fused_inv_rope_fp8_quant import fused_inv_rope_fp8_quant
 from vllm.models.deepseek_v32.common.kernels import fused_norm_rope, fused_q
+from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
 
 import attnprep
 from attnprep.vllm import deepseek_v4, deepseek_v32
@@ -108,3 +111,26 @@ def test_the_input_of_v4s_output_projection(client, monkeypatch, group, packed, 
     for ours, stock in list(zip(got, want, strict=True))[: 1 + quantize]:
         assert (ours.dtype, ours.shape, ours.stride()) == (stock.dtype, stock.shape, stock.stride())
         assert differing(ours, stock) < MOST_DIFFERING
+
+
+def test_a_pass_plans_each_batchs_chunks_once_for_each_kind_of_layer(client, monkeypatch):
+    kernels, _ = kernels_of(deepseek_v4, client, monkeypatch, torch.arange(TOKENS))
+    stock = mock.Mock(wraps=DeepseekSparseSWAMetadata.get_prefill_chunk_plan)
+
+    def batch(prompts):
+        return Fake(
+            num_prefills=prompts,
+            prefill_seq_lens_cpu=torch.randint(16, 512, [prompts], device="cpu"),
+            prefill_query_lens_cpu=torch.full([prompts], 16, device="cpu"),
+            prefill_window_size=16,
+            prefill_max_model_len=512,
+            prefill_max_num_batched_tokens=TOKENS,
+        )
+
+    kinds = [(4, 2), (4, 2, True), (128, 2), (1, 2), (1, 2, False), (1, 2, True)]  # 4 differ.
+    for passes in (1, 2):
+        monkeypatch.setattr("vllm.forward_context._forward_context", Fake())
+        for window, kind in itertools.product([batch(9), batch(20)], 2 * kinds):
+            want = DeepseekSparseSWAMetadata.get_prefill_chunk_plan(window, *kind)
+            assert kernels.chunk_plan(stock, window, *kind) == want
+        assert stock.call_count == passes * 2 * 4

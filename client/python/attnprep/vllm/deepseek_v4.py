@@ -233,6 +233,21 @@ class Kernels(kernels.Kernels):
             )
             yield Map(ops.combine_topk_window(indices=top_k[tokens[0] : tokens[-1]], **fields))
 
+    def chunk_plan(
+        self,
+        stock: Stock,
+        window: Any,
+        compress_ratio: int,
+        prefill_chunk_size: int,
+        has_compressed: bool | None = None,
+    ) -> Any:
+        """It takes a loop over the prompts, so `_expected` and the layers of a pass share one."""
+        compressed = compress_ratio > 1 if has_compressed is None else has_compressed
+        plans, args = of_this_pass("chunks"), (compress_ratio, prefill_chunk_size, compressed)
+        if (key := (id(window), *args)) not in plans:
+            plans[key] = stock(window, *args), window  # Kept, so that no other gets its id.
+        return plans[key][0]
+
     def global_topk(
         self,
         stock: Stock,

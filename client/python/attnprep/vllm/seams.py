@@ -44,6 +44,7 @@ _INDEXER = {
 _WINDOWED = _INDEXER | {
     f"{_V4}.nvidia.ops.o_proj:fused_inv_rope_fp8_quant": "unrotate",
     f"{_LAYERS}.sparse_attn_indexer:SparseAttnIndexer.forward": "index",
+    f"{_MLA}.sparse_swa:DeepseekSparseSWAMetadata.get_prefill_chunk_plan": "chunk_plan",
 }
 
 # In `deepseek_v4.Kernels`, once the service's pages are bound.
