@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from vllm.v1.core import kv_cache_coordinator
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
@@ -37,12 +38,11 @@ class _Pool(BlockPool):  # type: ignore[misc]
     """Lies beneath the plugin's pool."""
 
 
+kv_cache_coordinator.BlockPool = _Pool
+
+
 class Scheduler(AsyncScheduler):  # type: ignore[misc]
     _is_timed = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.kv_cache_manager.block_pool.__class__ = _Pool
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if _totals[1] and not self._is_timed:

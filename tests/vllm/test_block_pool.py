@@ -4,7 +4,7 @@ import random
 import types
 
 import pytest
-from vllm.v1.core import block_pool
+from vllm.v1.core import block_pool, kv_cache_coordinator
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
 import attnprep
@@ -29,7 +29,9 @@ def ranks(service):
 
 
 def start(ranks):
-    return scheduler.BlockPool.take_over(block_pool.BlockPool(BLOCKS, True, 4), ranks)
+    pool = scheduler.BlockPool.over(block_pool.BlockPool, BLOCKS, True, 4)
+    pool.adopt(ranks)
+    return pool
 
 
 def fill(pool, name, count):
@@ -77,7 +79,10 @@ def test_with_drafts_a_block_waits_for_the_next_step_too(
             parallel_config=types.SimpleNamespace(world_size=1),
             speculative_config=drafts,
         )
-        kv_cache_manager = types.SimpleNamespace(block_pool=block_pool.BlockPool(BLOCKS, True, 4))
+
+        def __init__(self):
+            pool = kv_cache_coordinator.BlockPool(BLOCKS, True, 4)
+            self.kv_cache_manager = types.SimpleNamespace(block_pool=pool)
 
         def schedule(self, name):
             fill(self.kv_cache_manager.block_pool, name, 1)

@@ -27,8 +27,12 @@ class BlockPool(_Base):  # type: ignore[misc]
     """
 
     @classmethod
-    def take_over(cls, pool: Any, directories: Sequence[attnprep.Directory]) -> BlockPool:
-        """Fills a new pool of vLLM's with what all ranks hold, in its order of eviction."""
+    def over(cls, stock: type, *args: Any, **kwargs: Any) -> Any:
+        """Makes a pool of both classes. Changing an object's class later would slow its methods."""
+        return type("AttnprepBlockPool", (cls, stock), {})(*args, **kwargs)
+
+    def adopt(self, directories: Sequence[attnprep.Directory]) -> None:
+        """Comes first. Fills the pool with what all ranks hold, in its order of eviction."""
         held = [{record[:4]: record for record in d.records()} for d in directories]
         common = set(held[0]).intersection(*held[1:])
         for directory, records in zip(directories, held, strict=True):
@@ -37,24 +41,21 @@ class BlockPool(_Base):  # type: ignore[misc]
             directory.count(adopted=len(common))
         # Of the blocks that were in use, a prefix's last go first.
         order = sorted((held[0][key] for key in common), key=lambda r: (r.last_use, -r.tokens))
-        blocks = [pool.blocks[record.block] for record in order]
-        pool.touch(blocks)
+        blocks = [self.blocks[record.block] for record in order]
+        super().touch(blocks)
         for record, block in zip(order, blocks, strict=True):
             key = kv_cache_utils.make_block_hash_with_group_id(record.hash, record.group)
-            pool._insert_block_hash(key, block, record.tokens)
+            super()._insert_block_hash(key, block, record.tokens)
 
-        pool.__class__ = type("AttnprepBlockPool", (cls, type(pool)), {})
-        pool.step = pool._clock = 0
-        pool._directories = directories
-        pool._unwritten = {}  # The step of each block that waits, oldest first.
-        pool._adopted = {record.block for record in order}  # Those not used since.
-        pool._undated = set(pool._adopted)  # Those that the directories do not know to be free.
-        pool.free_blocks(blocks)
-        pool.date_freed()
+        self.step = self._clock = 0
+        self._directories = directories
+        self._unwritten: dict[int, int] = {}  # The step of each block that waits, oldest first.
+        self._adopted = {record.block for record in order}  # Those not used since.
+        self._undated = set(self._adopted)  # Those that the directories do not know to be free.
+        self.free_blocks(blocks)
+        self.date_freed()
         if blocks:
-            logger.info("attnprep: warm start, with %d of %d blocks", len(blocks), len(pool.blocks))
-        taken: BlockPool = pool
-        return taken
+            logger.info("attnprep: warm start, with %d of %d blocks", len(blocks), len(self.blocks))
 
     def publish_through(self, step: int) -> None:
         """All writes of the steps up to this one have finished."""
@@ -76,7 +77,7 @@ class BlockPool(_Base):  # type: ignore[misc]
             freed.append(block.block_id)
         self._undated.difference_update(freed)
         for number in reversed(freed):
-            self._clock: int = self._clock + 1
+            self._clock += 1
             self._set_last_use(number, self._clock)
 
     def _insert_block_hash(self, key: bytes, block: Any, num_tokens: int | None) -> None:
@@ -122,7 +123,8 @@ class BlockPool(_Base):  # type: ignore[misc]
 
 class Scheduler(_Base):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        with seams.install(seams.POOL, BlockPool):
+            super().__init__(*args, **kwargs)
         config = self.vllm_config
         settings = Settings.of(config.additional_config) or Settings()
         ranks, name = config.parallel_config.world_size, f"vllm scheduler, pid {os.getpid()}"
@@ -133,7 +135,8 @@ class Scheduler(_Base):  # type: ignore[misc]
             directories.append(service.hold(address, settings.cache, config.instance_id, name))
             directories[-1].on_end(lambda address=address: _report_loss(address))  # type: ignore[misc]
             self._reporters.append(attnprep.StepReporter(address))
-        self._mirrored = BlockPool.take_over(self.kv_cache_manager.block_pool, directories)
+        self._mirrored: BlockPool = self.kv_cache_manager.block_pool
+        self._mirrored.adopt(directories)
         # A step's output comes back before its draft layers have run.
         self._draft_lag = int(config.speculative_config is not None)
         self._unreturned: collections.deque[tuple[int, float]] = collections.deque()

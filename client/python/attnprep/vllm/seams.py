@@ -32,6 +32,9 @@ MEMORY = {"vllm.v1.worker.gpu_worker:request_memory": "request_memory"}
 ALLOCATION = {f"{_GPU}.attn_utils:allocate_kv_cache": "allocate_kv_cache"}
 WARM_UP = {f"{_GPU}.warmup:_WarmupBlockIds.alloc": "warm_up_blocks"}
 
+# In `scheduler.BlockPool`, while the scheduler is made.
+POOL = {"vllm.v1.core.kv_cache_coordinator:BlockPool": "over"}
+
 # In `chunks.WholePools`, if the model pools its index keys.
 CHUNKS = {f"{_SCHEDULER}._clip_prefill_chunk_end": "clip"}
 
